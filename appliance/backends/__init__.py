@@ -1,0 +1,1 @@
+"""The runtimes that answer requests, all behind one contract."""

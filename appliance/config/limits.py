@@ -1,0 +1,15 @@
+"""`[limits]`: what one request, one device and the box as a whole may take."""
+
+from pydantic import ByteSize, Field
+
+from appliance.config.section import Section
+
+
+class Limits(Section):
+    body: ByteSize = ByteSize(64 * 2**20)
+    requests_per_device: int = Field(default=256, ge=1)
+    """Requests and tasks that have not ended."""
+    storage_per_device: ByteSize = ByteSize(2 * 2**30)
+    """Stored responses and tasks."""
+    stall_seconds: float = Field(default=120, gt=0)
+    """How long a client may take to send its body, or leave a stream unread."""

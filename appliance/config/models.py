@@ -1,0 +1,38 @@
+"""`[hub]`, `[memory]` and `[models."NAME"]`: where models come from and how each is kept."""
+
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from appliance.config.section import ConfigPath, Section, Strings
+from appliance.protocol.requests import Sampling, Truncation
+
+
+class HubSettings(Section):
+    url: str = "https://huggingface.co"
+    token_file: ConfigPath | None = None
+    """Holds the access token for gated models."""
+
+
+class MemorySettings(Section):
+    limit: ByteSize | None = None
+    """For all loaded models together. By default, what the machine and the cgroup have free."""
+    idle_minutes: float = Field(default=30, ge=0)
+    """An idle model is unloaded after this long."""
+
+
+class SamplingDefaults(Section, Sampling):
+    pass
+
+
+class ModelSettings(Section):
+    aliases: Strings = []
+    context: int | None = Field(default=None, ge=64)
+    kv_type: Literal["f16", "q8_0", "q4_0"] = "f16"
+    template_file: ConfigPath | None = None
+    """A Jinja chat template to use instead of the model's own."""
+    sampling: SamplingDefaults = Field(default_factory=SamplingDefaults)
+    truncation: Truncation = "disabled"
+    """`auto` drops the oldest turns of a conversation that does not fit."""
+    pin: bool = False
+    """Once loaded, it is never unloaded for idling or to make room."""

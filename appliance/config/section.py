@@ -1,0 +1,39 @@
+"""What every table of the configuration shares."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic_settings import NoDecode
+
+
+def _as_list(value: object) -> object:
+    """Read one string, which is all that a variable can hold, as `a,b` or as `["a", "b"]`."""
+    if isinstance(value, str):
+        return [entry for part in value.split(",") if (entry := part.strip("[]\"' "))]
+    return value
+
+
+ConfigPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+AsList = BeforeValidator(_as_list)
+Strings = Annotated[list[str], NoDecode, AsList]
+
+
+class Section(BaseModel):
+    """An unknown key is an error: a typo must never quietly change who can connect."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        lowered = {str(key).lower(): value for key, value in data.items()}
+        if len(lowered) < len(data):
+            raise ValueError("a key is given twice, in different letter cases")
+        for key in lowered.keys() - cls.model_fields.keys():
+            nearest = get_close_matches(key, cls.model_fields, n=1, cutoff=0)[0]
+            raise ValueError(f"unknown key {key!r}; the nearest known one is {nearest!r}")
+        return lowered
