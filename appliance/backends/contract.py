@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Protocol
 
 from appliance.protocol.base import JsonObject
+from appliance.protocol.errors import Problem
 from appliance.protocol.events import Delta, PullProgress
 from appliance.protocol.models import Model
 from appliance.protocol.requests import EmbeddingRequest, ResponseRequest
@@ -60,6 +61,12 @@ class Backend(Protocol):
         """Look for changes before a listing, or for a name that is not listed.
 
         Returns within two seconds, and at once if the runtime is another machine's.
+        """
+
+    def explain_missing(self, name: str) -> Problem | None:
+        """Why a name that is not listed may yet be one of this backend's, if it may.
+
+        With `backend_unavailable`, a task waits for the model instead of failing.
         """
 
     def generate(self, job: Job) -> AsyncGenerator[Batch, None]:
