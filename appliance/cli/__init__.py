@@ -1,0 +1,22 @@
+"""The `lmsp` command, and the wiring of every other package."""
+
+import sys
+
+# EX_CONFIG of sysexits.h, which tells a supervisor that a restart will not help.
+FATAL_STATUS = 78
+
+
+def main() -> None:
+    from appliance.cli.app import app
+
+    try:
+        app(prog_name="lmsp")
+    except Exception as error:
+        # Imported here because it loads pydantic, which `--help` has no time for.
+        from appliance.protocol.errors import Fatal, Problem
+
+        if not isinstance(error, Fatal | Problem):
+            raise
+        sys.stdout.flush()
+        print(error, file=sys.stderr)
+        sys.exit(FATAL_STATUS if isinstance(error, Fatal) else 1)
