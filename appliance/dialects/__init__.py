@@ -1,0 +1,1 @@
+"""Other services' APIs: their types, and pure converters to and from LMSP."""
