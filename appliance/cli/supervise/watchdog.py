@@ -1,0 +1,91 @@
+"""Listens to supervisord: kills a hung service, and ends the appliance when restarts cannot help."""
+
+import json
+import os
+import signal
+import sys
+from datetime import UTC, datetime
+
+import psutil
+from supervisor import childutils
+
+from appliance.cli.supervise.health import answers
+
+# What the watchdog sends to the entry point, which chooses the exit status by it.
+FATAL_SIGNAL = signal.SIGUSR1
+CRASH_LOOP_SIGNAL = signal.SIGUSR2
+
+# Patience is counted in supervisord's ticks, so that a machine's sleep is not taken for a hang.
+_TICK_SECONDS = 5
+_TICKS_TO_START = 24
+_TICKS_TO_ANSWER = 6
+_MAX_FAILED_STARTS = 5
+
+
+class Watchdog:
+    """The gateway answers while a worker loads a model, so a slow load is no hang."""
+
+    def __init__(self) -> None:
+        self._entry = int(os.environ["SUPERVISE_ENTRY_PID"])
+        self._supervisord = psutil.Process(os.getppid())
+        self._patience = _TICKS_TO_START
+        self._silent_ticks = 0
+        self._failed_starts = 0
+
+    def tick(self) -> None:
+        if self._supervisord.ppid() != self._entry:
+            # The entry point was killed, and nobody else would stop the rest.
+            self._supervisord.terminate()
+        elif answers(os.environ["SUPERVISE_SOCKET"]):
+            self._patience, self._silent_ticks, self._failed_starts = _TICKS_TO_ANSWER, 0, 0
+        else:
+            self._silent_ticks += 1
+            if self._silent_ticks == self._patience:
+                _log(f"The service has not answered for {self._patience * _TICK_SECONDS} s.")
+                self._kill_service()
+
+    def service_ended(self, fatally: bool) -> None:
+        self._patience, self._silent_ticks = _TICKS_TO_START, 0
+        self._failed_starts += 1
+        if fatally:
+            # Nothing is logged: the service's own last line gives the reason.
+            os.kill(self._entry, FATAL_SIGNAL)
+        elif self._failed_starts < _MAX_FAILED_STARTS:
+            _log("The service ended. Starting it again.")
+        else:
+            self.give_up()
+
+    def give_up(self) -> None:
+        _log("The service keeps ending before it answers. Giving up; the cause is above.")
+        os.kill(self._entry, CRASH_LOOP_SIGNAL)
+
+    def _kill_service(self) -> None:
+        for process in self._supervisord.children():
+            if process.pid != os.getpid():
+                process.kill()
+
+
+def _log(message: str) -> None:
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    if os.environ["SUPERVISE_LOG_FORMAT"] == "json":
+        print(json.dumps({"time": time, "level": "warning", "message": message}), file=sys.stderr)
+    else:
+        print(time, message, file=sys.stderr)
+
+
+def main() -> None:
+    watchdog = Watchdog()
+    while True:
+        headers, payload = childutils.listener.wait()
+        event = childutils.get_headers(payload)
+        if headers["eventname"] == "TICK_5":
+            watchdog.tick()
+        elif headers["eventname"] == "PROCESS_STATE_FATAL":
+            watchdog.give_up()
+        elif event["processname"] == "service":
+            watchdog.service_ended(fatally=event["expected"] == "1")
+        childutils.listener.ok()
+
+
+if __name__ == "__main__":
+    main()
