@@ -1,0 +1,1 @@
+"""Every call into a C library."""
