@@ -57,7 +57,7 @@ class Projector:
     def lay_out(self, size: tuple[int, int], rgb: bytes | None = None) -> Layout:
         """Thread-safe. Without pixels it costs nothing, and the tiles can only be counted."""
         pixels = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
-        bitmap = mtmd_cpp.mtmd_bitmap_init(*size, pixels)  # type: ignore[arg-type]
+        bitmap = mtmd_cpp.mtmd_bitmap_init(*size, pixels)
         chunks = mtmd_cpp.mtmd_input_chunks_init()
         assert bitmap
         assert chunks

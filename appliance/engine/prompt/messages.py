@@ -1,0 +1,161 @@
+"""Turns as the `messages` that one template accepts."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, groupby, takewhile
+
+from appliance.engine.prompt.conversation import Call, Turn, compact, general_result, paragraphs
+from appliance.protocol.base import JsonObject
+
+_GENERAL_TOOLS = """You can call these tools:
+<tools>
+{tools}
+</tools>
+To call one, write
+<tool_call>
+{{"name": NAME, "arguments": OBJECT}}
+</tool_call>
+Its result comes back in <tool_response> tags."""
+# Stands between a tool's result and a user's message, where a template wants an answer there.
+_NO_ANSWER = "…"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a template needs done for it, or it would refuse a conversation or drop part of it."""
+
+    content_in_parts: bool = False
+    reasoning_in_every_answer: bool = False
+    system_in_user_turn: bool = False
+    one_system_turn: bool = False
+    alternation: bool = False
+    general_tools: bool = False
+    """Tools, calls and results written as text, in the Hermes format."""
+    arguments_as_text: bool = False
+    short_call_ids: bool = False
+    """Nine letters and digits, as Mistral has them."""
+    names_in_call_ids: bool = False
+    """`functions.NAME:INDEX`, as Kimi has them."""
+    one_call_a_turn: bool = False
+    reasoning_in_text: bool = False
+    """Beside calls, a turn has text or reasoning but not both."""
+    text_apart_from_calls: bool = False
+    answer_after_results: bool = False
+
+
+def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObject:
+    """A template's `messages`, and its `tools` if it gets any."""
+    if needs.general_tools:
+        turns, tools = _in_general_format(turns, tools), []
+    turns = _with_system_merged(turns, needs)
+    turns = [part for turn in turns for part in _with_calls_split(turn, needs)]
+    numbers = count()
+    messages: list[JsonObject] = []
+    for turn in _with_roles_in_order(turns, needs):
+        if needs.answer_after_results and turn.role == "user" and _ends_in_result(messages):
+            messages.append({"role": "assistant", "content": _NO_ANSWER})
+        messages += _messages(turn, numbers, needs)
+    if needs.content_in_parts:
+        for message in messages:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def _ends_in_result(messages: list[JsonObject]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "tool"
+
+
+def _in_general_format(turns: list[Turn], tools: list[JsonObject]) -> list[Turn]:
+    written = []
+    for turn in turns:
+        calls = [compact({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
+        tagged = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+        written.append(Turn(turn.role, paragraphs(turn.text, tagged), turn.reasoning))
+        if turn.results:
+            written.append(Turn("user", "\n".join(map(general_result, turn.results))))
+    if tools:
+        listed = "\n".join(compact(tool["function"]) for tool in tools)
+        written.insert(_opening(turns), Turn("system", _GENERAL_TOOLS.format(tools=listed)))
+    return written
+
+
+def _opening(turns: list[Turn]) -> int:
+    """How many system turns the conversation opens with."""
+    return len(list(takewhile(lambda turn: turn.role == "system", turns)))
+
+
+def _with_system_merged(turns: list[Turn], needs: Needs) -> list[Turn]:
+    merged = len(turns) if needs.one_system_turn or needs.system_in_user_turn else _opening(turns)
+    system = paragraphs(*(turn.text for turn in turns[:merged] if turn.role == "system"))
+    rest = [turn for turn in turns[:merged] if turn.role != "system"] + turns[merged:]
+    if not any(turn.role == "system" for turn in turns[:merged]):
+        return rest
+    if not needs.system_in_user_turn:
+        return [Turn("system", system), *rest]
+    if rest and rest[0].role == "user":
+        return [Turn("user", paragraphs(system, rest[0].text)), *rest[1:]]
+    return [Turn("user", system), *rest]
+
+
+def _with_calls_split(turn: Turn, needs: Needs) -> Iterator[Turn]:
+    if turn.calls and turn.text and needs.reasoning_in_text:
+        turn = replace(turn, text=paragraphs(turn.reasoning, turn.text), reasoning="")
+    if turn.calls and turn.text and needs.text_apart_from_calls:
+        yield replace(turn, calls=[])
+        turn = Turn("assistant", calls=turn.calls)
+    if needs.one_call_a_turn:
+        yield replace(turn, calls=turn.calls[:1])
+        yield from (Turn("assistant", calls=[call]) for call in turn.calls[1:])
+    else:
+        yield turn
+
+
+def _with_roles_in_order(turns: list[Turn], needs: Needs) -> list[Turn]:
+    first = _opening(turns)
+    roles = [turn.role for turn in turns[first:]]
+    if "user" not in roles or (needs.alternation and roles[0] != "user"):
+        turns = [*turns[:first], Turn("user"), *turns[first:]]
+    if not needs.alternation:
+        return turns
+    merged = []
+    for (role, calls), group in groupby(turns, lambda turn: (turn.role, bool(turn.calls))):
+        run = list(group)
+        text = paragraphs(*(turn.text for turn in run))
+        merged += run if calls else [Turn(role, text, paragraphs(*(t.reasoning for t in run)))]
+    return merged
+
+
+def _messages(turn: Turn, numbers: Iterator[int], needs: Needs) -> Iterator[JsonObject]:
+    message: JsonObject = {"role": turn.role, "content": turn.text}
+    if turn.reasoning or (needs.reasoning_in_every_answer and turn.role == "assistant"):
+        # Families differ in its name.
+        message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
+    calls = [(_call_id(call, next(numbers), needs), call) for call in turn.calls]
+    if calls:
+        message["tool_calls"] = [
+            {"id": call_id, "type": "function", "function": _function(call, needs)}
+            for call_id, call in calls
+        ]
+    yield message
+    for call_id, call in calls:
+        if call.result is not None:
+            yield {
+                "role": "tool",
+                "tool_call_id": call_id,
+                "name": call.name,
+                "content": call.result,
+            }
+
+
+def _function(call: Call, needs: Needs) -> JsonObject:
+    arguments = compact(call.arguments) if needs.arguments_as_text else call.arguments
+    return {"name": call.name, "arguments": arguments}
+
+
+def _call_id(call: Call, number: int, needs: Needs) -> str:
+    if needs.names_in_call_ids:
+        return f"functions.{call.name}:{number}"
+    if needs.short_call_ids:
+        return hashlib.sha256(f"{number}:{call.id}".encode()).hexdigest()[:9]
+    return call.id
