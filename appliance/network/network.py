@@ -1,51 +1,118 @@
 """All that the rest of the appliance asks of the network."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hypercorn.typing import ASGIFramework
 
 from appliance.config import Settings
+from appliance.network.authority import Secrets
+from appliance.network.lan import Lan
 from appliance.network.listeners import listen, listen_for_owner
 from appliance.network.peers import identify
 from appliance.network.server import ContextFor, Server
+from appliance.network.urls import LOOPBACK_HOSTS, host_of
 from appliance.network.visitors import Reception, Visitor
 from appliance.protocol.base import JsonObject
+from appliance.protocol.errors import Fatal
 from appliance.protocol.pairing import PairingLink
 
 
 class Network:
-    def __init__(self, settings: Settings, service_id: str, secrets: Any) -> None:
+    def __init__(self, settings: Settings, service_id: str, secrets: Secrets) -> None:
         self.on_change: Callable[[], None] = lambda: None
+        """Called when pairing links or the notes beside them have changed."""
         self._settings = settings
         self._service_id = service_id
-        self._reception = Reception(settings, None)
+        self._secrets = secrets
+        self._lan = Lan(settings, service_id) if settings.lan.enabled else None
+        self._reception = Reception(settings, self._lan)
         self._listeners: dict[socket.socket, ContextFor | None] = {}
-        self.authority_pem: bytes | None = None
 
     async def open(self) -> None:
-        self._listeners = dict.fromkeys(listen(self._settings.port, "port", beyond_loopback=False))
-        self._listeners[listen_for_owner(self._settings.admin_socket)] = None
+        settings = self._settings
+        if self._lan and settings.lan.port == settings.port:
+            raise Fatal(f"port (HTTP) and lan.port (HTTPS) are both {settings.port}: change one.")
+        with ExitStack() as bound:
+            for each in listen(settings.port, "port", beyond_loopback=settings.lan.enabled):
+                self._listeners[bound.enter_context(each)] = None
+            if self._lan:
+                await self._lan.open(self._secrets)
+                for each in listen(settings.lan.port, "lan.port", beyond_loopback=True):
+                    self._listeners[bound.enter_context(each)] = self._lan.certificates.context_for
+            self._listeners[listen_for_owner(settings.admin_socket)] = None
+            bound.pop_all()
 
     async def serve(self, app: ASGIFramework, stop: asyncio.Event) -> None:
         server = Server(app, partial(identify, self._settings), self._settings.limits.stall_seconds)
-        await server.run(self._listeners, stop)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(server.run(self._listeners, stop))
+            if self._lan:
+                following = group.create_task(self._lan.follow(lambda: self.on_change()))
+                await stop.wait()
+                following.cancel()
 
     def visitor(self, scope: Mapping[str, Any]) -> Visitor:
         return self._reception.visitor(scope)
 
-    def pairing_link(self, code: str) -> PairingLink:
-        base = self._reception.public_url or self._reception.loopback_url
-        return PairingLink(base, code, self._service_id)
-
-    def notes(self) -> list[str]:
-        return ["A phone cannot use this link. Set lan.enabled = true to turn LAN mode on."]
+    @property
+    def authority_pem(self) -> bytes | None:
+        return self._lan.certificates.authority_pem if self._lan else None
 
     def secure_url(self, visitor: Visitor) -> str | None:
-        return None
+        if visitor.base_url.lower().startswith("https:"):
+            return visitor.base_url
+        return self._lan.secure_url() if self._lan else None
+
+    def pairing_link(self, code: str) -> PairingLink:
+        direct = self._direct_lan
+        fingerprint = direct.certificates.fingerprint if direct else None
+        return PairingLink(self._link_base(), code, self._service_id, fingerprint)
+
+    @property
+    def _direct_lan(self) -> Lan | None:
+        """Behind a proxy, clients see its address and its certificate."""
+        return None if self._reception.public_url else self._lan
+
+    def _link_base(self) -> str:
+        if self._direct_lan:
+            return self._direct_lan.secure_url()
+        return self._reception.public_url or self._reception.loopback_url
+
+    def notes(self) -> list[str]:
+        """Lines to print beside a pairing code."""
+        if self._direct_lan:
+            return self._direct_lan.notes()
+        notes = []
+        if host_of(self._link_base()) in LOOPBACK_HOSTS:
+            notes.append(
+                "A phone cannot use this link: it works on this machine only. For LAN mode, start "
+                "with `scripts/run --lan`, or set LMSP_CONFIG to firmware-like-config/lan.toml."
+            )
+        if not self._lan and _in_container_with_own_network():
+            notes.append(
+                "This container has a network of its own, and nothing outside can reach its "
+                "loopback, even with -p. Run it with --network=host, or mount "
+                "firmware-like-config/container-network.toml as its configuration."
+            )
+        return notes
 
     def status(self) -> JsonObject:
-        return {"mode": "loopback"}
+        return {
+            "mode": "lan" if self._lan else "loopback",
+            "url": self._link_base(),
+            "http_url": self._reception.loopback_url,
+            **(self._lan.status() if self._lan else {}),
+        }
+
+
+def _in_container_with_own_network() -> bool:
+    """With the host's network, a container sees at least one interface that is hardware."""
+    in_container = "container" in os.environ or Path("/.dockerenv").exists()
+    return in_container and not any(Path("/sys/class/net").glob("*/device"))

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from appliance.config.lan import canonical_host
 
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 _HOST_HEADER = re.compile(
     r"(\[[0-9a-fA-F:.]{2,45})(?:%[\w.%-]+)?\](?::\d{1,5})?|([\w.-]{1,254})(?::\d{1,5})?", re.ASCII
 )

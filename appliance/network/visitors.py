@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from appliance.config import Settings
+from appliance.network.lan import Lan
 from appliance.network.peers import Peer, as_address, within
-from appliance.network.urls import host_in, host_of, origin_of, url_for
+from appliance.network.urls import LOOPBACK_HOSTS, host_in, host_of, origin_of, url_for
 from appliance.protocol.errors import Problem
 
 _HEADERS = {b"host", b"origin", b"x-forwarded-for", b"x-forwarded-proto"}
@@ -27,21 +28,15 @@ class Visitor:
     """Only what needs no token is to be served."""
 
 
-class LanNames(Protocol):
-    def answers_to(self, host: str) -> bool: ...
-
-    def secure_url(self, host: str | None = None) -> str: ...
-
-
 class Reception:
-    def __init__(self, settings: Settings, lan: LanNames | None) -> None:
+    def __init__(self, settings: Settings, lan: Lan | None) -> None:
         self._settings = settings
         self._lan = lan
         self.loopback_url = url_for("http", "127.0.0.1", settings.port)
         self.public_url = settings.public_url and settings.public_url.rstrip("/")
         self._public_host = self.public_url and host_of(self.public_url)
         self._public_origin = self.public_url and origin_of(self.public_url)
-        self._hosts = {"localhost", "127.0.0.1", "::1", self._public_host, *settings.lan.hosts}
+        self._hosts = {*LOOPBACK_HOSTS, self._public_host, *settings.lan.hosts}
         self._origins = {origin_of(origin) for origin in settings.allow_origins}
 
     def visitor(self, scope: Mapping[str, Any]) -> Visitor:
@@ -88,7 +83,11 @@ class Reception:
         host = host_in(header)
         if not host:
             raise Problem("host_not_allowed", "Send one Host header that names this appliance.")
-        if host in self._hosts or host == local_address or (self._lan and self._lan.answers_to(host)):
+        if (
+            host in self._hosts
+            or host == local_address
+            or (self._lan and self._lan.answers_to(host))
+        ):
             return host
         raise Problem(
             "host_not_allowed",
