@@ -29,4 +29,4 @@ def why_unfinished(error: ProblemDetails | None) -> Problem:
     """For work that did not complete. These APIs can tell of a cancellation only as an error."""
     if error:
         return Problem.from_details(error)
-    return Problem("cancelled", "The work was cancelled. Send the request again.", status=409)
+    return Problem("cancelled", "The work was cancelled. Send the request again.")

@@ -45,21 +45,23 @@ class _OpenItem:
 
 
 class ResponseStream:
-    def __init__(self, request: ResponseRequest, *, background: bool, after: int = -1) -> None:
+    def __init__(
+        self, request: ResponseRequest, background: Response | None = None, after: int = -1
+    ) -> None:
+        """`background` is a task's response, in any state. Events up to `after` are left out."""
         self._request = request
-        self._background = background
+        self._background = background is not None
         self._after = after
         self._sequence_number = -1
         self._unsent: list[bytes] = []
         self._response: JsonObject = {}
         self._done: list[JsonObject] = []
         self._open: _OpenItem | None = None
-
-    def queued(self, response: Response) -> bytes:
-        """Open a background stream. Its client learns the id before the model has loaded."""
-        self._announce("response.created", response)
-        self._announce("response.queued", response)
-        return self._flush()
+        if background:
+            # The client learns the id before the model has loaded.
+            queued = background.model_copy(update={"status": "queued", "output": [], "error": None})
+            self._announce("response.created", queued)
+            self._announce("response.queued", queued)
 
     def encode(self, event: Event) -> bytes:
         match event:
@@ -89,7 +91,7 @@ class ResponseStream:
         Not in a background stream, where the numbers must not depend on the clock.
         """
         if self._background or not self._response:
-            return SSE_KEEP_ALIVE
+            return self._flush() or SSE_KEEP_ALIVE
         output = self._done + ([self._snapshot(self._open, "in_progress")] if self._open else [])
         self._emit("response.in_progress", response=self._response | {"output": output})
         return self._flush()
@@ -97,8 +99,11 @@ class ResponseStream:
     def _write(self, text: str, logprobs: list[JsonObject] | None) -> None:
         """Add to the answer, or with no `logprobs` to the reasoning."""
         is_message = logprobs is not None
-        if not self._open or self._open.is_message != is_message:
+        if self._open and self._open.is_message != is_message:
             self._close("completed")
+        if not self._open:
+            if not text:
+                return
             self._open = self._begin(is_message)
         self._open.pieces.append(text)
         self._open.logprobs += logprobs or ()
