@@ -6,9 +6,7 @@ from urllib.parse import urlsplit
 from appliance.config.lan import canonical_host
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
-_HOST_HEADER = re.compile(
-    r"(\[[0-9a-fA-F:.]{2,45})(?:%[\w.%-]+)?\](?::\d{1,5})?|([\w.-]{1,254})(?::\d{1,5})?", re.ASCII
-)
+_HOST_HEADER = re.compile(r"(\[[0-9a-fA-F:.]{2,45}\]|[\w.-]{1,254})(?::\d{1,5})?", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -20,7 +18,7 @@ def host_in(header: str) -> str | None:
     """The host that a `Host` header names, or None if it is malformed."""
     match = _HOST_HEADER.fullmatch(header)
     try:
-        return match and canonical_host(match[1] or match[2])
+        return match and canonical_host(match[1])
     except UnicodeError:
         return None
 
