@@ -1,8 +1,20 @@
 """What is worked out once for a model."""
 
+import threading
+from functools import lru_cache
+
+from llguidance import LLTokenizer
+
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.engine.output.answer import Answer
+from appliance.engine.output.constraint import tokenizer_of
+from appliance.engine.output.demands import Demands, Rulebook, callable_tools
+from appliance.engine.output.families import PLAIN, family_of
+from appliance.engine.output.parser import Parser
+from appliance.engine.output.syntax import Family
 from appliance.protocol.requests import ResponseRequest
+
+CACHED_GRAMMARS = 16
 
 
 class Reader:
@@ -10,6 +22,39 @@ class Reader:
 
     def __init__(self, vocabulary: Vocabulary, template: str | None, native_tools: bool) -> None:
         self._vocabulary = vocabulary
+        self._family = family_of(template, native_tools)
+        markers = "\0".join(self._family.strings).encode()
+        self._hidden = frozenset(
+            token
+            for token in vocabulary.control_tokens
+            if not (piece := vocabulary.piece(token)) or piece not in markers
+        )
+        self._tokenizer: LLTokenizer | None = None
+        self._building = threading.Lock()
+        self._rulebook = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def prepare(self) -> LLTokenizer:
+        """Do the slow part of the first grammar. Call it early, in a thread of its own."""
+        with self._building:
+            if self._tokenizer is None:
+                self._tokenizer = tokenizer_of(self._vocabulary, self._hidden)
+            return self._tokenizer
 
     def start(self, request: ResponseRequest, prompt_tail: str) -> Answer:
-        return Answer(self._vocabulary, request.stop_strings)
+        """Raises `invalid_schema` or `unsupported`."""
+        family = PLAIN if request.is_completion else self._family
+        demands = Demands.of(request, family, prompt_tail)
+        parser = Parser(
+            family,
+            callable_tools(request),
+            prompt_tail,
+            continued=request.prefill,
+            json_answer=request.format.type != "text",
+        )
+        rulebook = self._rulebook(demands, family) if demands else None
+        # Whoever writes a raw prompt knows the model's markers, and reads them too.
+        hidden = frozenset() if request.raw else self._hidden
+        return Answer(request, self._vocabulary, hidden, parser, rulebook)
+
+    def _compile(self, demands: Demands, family: Family) -> Rulebook:
+        return Rulebook(demands, family, self.prepare())

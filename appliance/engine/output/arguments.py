@@ -1,0 +1,141 @@
+"""The grammar of a tool's arguments, in each of the notations that families have for them."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from appliance.engine.output.lark import NOTHING, Rules, either, literal
+from appliance.engine.output.relaxing import standalone
+from appliance.engine.output.shapes import branches, choices_of, type_of, types_of
+from appliance.engine.output.syntax import Calls, Pythonic, Quoted, Tagged
+from appliance.protocol.base import JsonObject
+
+ANY_KEY = r"/[\w.\-]{1,128}/"
+
+
+class ArgumentRules:
+    """`root` is the tool's schema, as `for_grammar` leaves it."""
+
+    def __init__(self, rules: Rules, root: JsonObject) -> None:
+        self._rules = rules
+        self._root = root
+        self._quoted_rules: dict[str, str] = {}
+
+    def arguments(self, form: Calls) -> str:
+        match form.arguments:
+            case Tagged() as tags:
+                return self._objects(lambda key, value: self._tagged(tags, key, value), "")
+            case Pythonic():
+                return self._objects(lambda key, value: f'{_key(key)} "=" {self.json(value)}', ", ")
+            case Quoted(quote):
+                return self._quoted(quote, self._root)
+            case _:
+                return self.json(self._root)
+
+    def json(self, schema: Any) -> str:
+        part = schema if isinstance(schema, dict) else {}
+        return self._rules.add(f"%json {standalone(part, self._root)}")
+
+    def _objects(self, member: Callable[[str | None, Any], str], separator: str) -> str:
+        shapes = branches(self._root, self._root)
+        return either(self._members(shape, member, separator) for shape in shapes)
+
+    def _members(
+        self, shape: JsonObject, member: Callable[[str | None, Any], str], separator: str
+    ) -> str:
+        """The properties in their order. `member` gets None for a key of the model's choice."""
+        comma = literal(separator)
+        first = later = NOTHING
+        others = shape.get("additionalProperties", True)
+        if others is not False:
+            other = self._rules.add(member(None, others))
+            later = self._rules.add(f"({comma} {other})*")
+            first = self._rules.add(f"({other} {later})?")
+        required = dict.fromkeys(shape.get("required", ()), others)
+        declared = shape.get("properties", {})
+        properties = {**declared, **{key: required[key] for key in required if key not in declared}}
+        for key, value in reversed(properties.items()):
+            if value is False:
+                continue
+            this = self._rules.add(member(key, value))
+            optional = key not in required
+            first = self._rules.add(f"{this} {later}" + (f" | {first}" if optional else ""))
+            later = self._rules.add(f"({comma} {this}){'?' if optional else ''} {later}")
+        return first
+
+    def _tagged(self, tags: Tagged, key: str | None, schema: Any) -> str:
+        before, _, after = tags.open.partition("{key}")
+        written = key and key.translate(str.maketrans(dict(tags.escapes)))
+        end = tags.padding + tags.close
+        options = []
+        for kind, shape in self._kinds(schema):
+            opener = literal(after.replace("{kind}", tags.kinds.get(kind, "")) + tags.padding)
+            if kind == "string":
+                options.append(f"{opener} {self._text(shape, tags.padding, tags.close)}")
+            else:
+                options.append(f"{opener} {self.json(shape)} {literal(end)}")
+        return f"{literal(before)} {_key(written)} {either(options)} {literal(tags.gap)}"
+
+    def _quoted(self, quote: str, schema: Any) -> str:
+        # Named before it is written, since a schema may contain itself.
+        identity = json.dumps(schema)
+        if identity not in self._quoted_rules:
+            name = self._quoted_rules[identity] = self._rules.new_name()
+            options = (self._quoted_kind(quote, *kind) for kind in self._kinds(schema))
+            self._rules.define(name, either(options))
+        return self._quoted_rules[identity]
+
+    def _quoted_kind(self, quote: str, kind: str, shape: JsonObject) -> str:
+        def member(key: str | None, value: Any) -> str:
+            return f'{_key(key)} ":" {self._quoted(quote, value)}'
+
+        if kind == "string":
+            return f"{literal(quote)} {self._text(shape, '', quote)}"
+        if kind == "object":
+            properties = sorted(shape.get("properties", {}).items(), key=lambda p: p[0].lower())
+            members = self._members({**shape, "properties": dict(properties)}, member, ",")
+            return f'"{{" {members} "}}"'
+        if kind != "array":
+            return self.json(shape)
+        items = shape.get("items", True)
+        if leading := shape.get("prefixItems", items if isinstance(items, list) else None):
+            listed = ' "," '.join(self._quoted(quote, item) for item in leading)
+            return f'"[" {listed} "]"'
+        least, most = int(shape.get("minItems", 0)), shape.get("maxItems")
+        item = self._quoted(quote, items)
+        more = f"{max(least - 1, 0)},{'' if most is None else max(int(most) - 1, 0)}"
+        others = "" if most == 1 else f'("," {item}){{{more}}}'
+        return '"[" "]"' if most == 0 else f'"[" ({item} {others}){"" if least else "?"} "]"'
+
+    def _kinds(self, schema: Any) -> list[tuple[str, JsonObject]]:
+        """The schema as alternatives of one JSON type each."""
+        kinds = []
+        for shape in branches(schema, self._root):
+            stated = shape.get("type", [])
+            whole = "integer" in stated and "number" not in stated
+            for kind in sorted(types_of(shape, self._root)):
+                exact = "integer" if kind == "number" and whole else kind
+                kinds.append((kind, shape | {"type": exact}))
+        return kinds
+
+    def _text(self, shape: JsonObject, padding: str, close: str) -> str:
+        """An unescaped string and the marker after it."""
+        if choices := choices_of(shape):
+            texts = (choice for choice in choices if type_of(choice) == "string")
+            return f"{either(map(literal, texts))} {literal(padding + close)}"
+        limits = []
+        if shape.keys() & {"minLength", "maxLength"}:
+            least, most = int(shape.get("minLength", 0)), shape.get("maxLength")
+            limits.append(f"/(?s:.{{{least},{'' if most is None else int(most)}}})/")
+        pattern = shape.get("pattern", "")
+        if pattern[:1] == "^" and pattern[-1:] == "$" and "$" not in pattern[:-1]:
+            limits.append(f"/{regex_to_lark(pattern[1:-1], 'dw')}/")
+        if limits:
+            return self._rules.up_to(padding + close, " & ".join(limits))
+        return self._rules.up_to(close)
+
+
+def _key(key: str | None) -> str:
+    return ANY_KEY if key is None else literal(key)

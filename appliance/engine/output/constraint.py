@@ -1,0 +1,102 @@
+"""Holding tokens to a grammar, with llguidance."""
+
+import re
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from appliance.engine.native.vocabulary import Vocabulary
+from appliance.protocol.errors import Problem
+
+# Added to the logits: a row for each value of a byte of the mask. Faster than indexing by bits.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+BIAS_BY_BYTE = np.where(_BITS, 0, -np.inf).astype(np.float32)
+
+# Tokenising after this keeps SentencePiece from putting a space first. It merges with nothing.
+SENTINEL = "\x02"
+
+
+class _Tokens:
+    """The vocabulary as llguidance asks for it.
+
+    A family's markers are plain text to the grammar, and where it forces one, the marker's own
+    token is chosen. The `hidden` control tokens match no text, so a grammar never allows them.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
+        self._vocabulary = vocabulary
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        self.special_token_ids = sorted(hidden | vocabulary.end_tokens)
+        self.eos_token_id = min(vocabulary.end_tokens)
+        self.bos_token_id = vocabulary.bos
+        shown = vocabulary.control_tokens.difference(self.special_token_ids)
+        self._markers = {self.tokens[token]: token for token in shown}
+        longest_first = sorted(self._markers, key=len, reverse=True)
+        self._marker = re.compile(b"(%b)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
+        self._sentinel = len(vocabulary.tokenize(SENTINEL))
+        self._bytes = {
+            piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1
+        }
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [token for part in self._marker.split(text) if part for token in self._spell(part)]
+
+    def _spell(self, text: bytes) -> list[int]:
+        if text in self._markers:
+            return [self._markers[text]]
+        tokens = self._vocabulary.tokenize(SENTINEL + text.decode())[self._sentinel :]
+        if b"".join(self.tokens[token] for token in tokens) == text:
+            return tokens
+        # The tokenizer changed the text, as SentencePiece does with its own sign for a space.
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+
+def tokenizer_of(vocabulary: Vocabulary, hidden: frozenset[int]) -> LLTokenizer:
+    """Takes about a second for a large vocabulary."""
+    tokens = TokenizerWrapper(_Tokens(vocabulary, hidden))
+    return LLTokenizer(tokens, eos_token=sorted(vocabulary.end_tokens))
+
+
+def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    matcher = LLMatcher(
+        tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+    )
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        reason = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2][:300]
+        raise Problem(
+            "invalid_schema", f"No output can be held to the schema: {reason}. Change it."
+        )
+    return matcher
+
+
+class Constraint:
+    """One answer's place in a grammar."""
+
+    def __init__(self, compiled: LLMatcher) -> None:
+        self._matcher = compiled.deep_copy()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        logits += BIAS_BY_BYTE.take(allowed, axis=0).ravel()[: len(logits)]
+
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise Problem(
+                "invalid_output",
+                "The output could not be held to the schema any further. Simplify the schema, "
+                "above all its patterns, and ban no token that it needs with logit_bias.",
+            )

@@ -1,0 +1,133 @@
+"""A request's JSON Schema: the limits on it, and the exact check of finished output."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jsonschema_rs
+
+from appliance.engine.output.shapes import resolve
+from appliance.protocol.base import JsonObject
+from appliance.protocol.errors import Problem
+
+MAX_SCHEMA_CHARACTERS = 256 * 1024
+MAX_DEPTH = 64
+# References can make a short schema apply to one value a vast number of times.
+MAX_APPLICATIONS = 20_000
+MAX_BACKTRACKING = 100_000
+
+# Keywords whose values are schemas: those for the same value, and those for its parts.
+IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+IN_PLACE_BY_NAME = ("dependentSchemas", "dependencies")
+NESTED = (
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+NESTED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+
+# pydantic's formats that a pattern can state.
+FORMAT_PATTERNS = {
+    f"uuid{version}": "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]").replace(
+        "V", str(version)
+    )
+    for version in range(1, 9)
+}
+# JavaScript and Python read the hyphen of `[\w-.]` as itself, and the validator refuses it.
+CLASS_THEN_HYPHEN = re.compile(r"(\\[dsw])-|\\.")
+
+
+def children(node: JsonObject, plain: tuple[str, ...], named: tuple[str, ...]) -> list[JsonObject]:
+    found: list[Any] = []
+    for keyword in node.keys() & plain:
+        found += value if isinstance(value := node[keyword], list) else [value]
+    for keyword in node.keys() & named:
+        found += value.values() if isinstance(value := node[keyword], dict) else []
+    return [child for child in found if isinstance(child, dict)]
+
+
+def nodes(schema: JsonObject, root: JsonObject | None = None) -> Iterator[JsonObject]:
+    """The schema and those in it, each once; with `root`, those that it refers to as well."""
+    waiting, seen = [schema], set()
+    while waiting:
+        node = waiting.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            if root is not None and isinstance(target := resolve(node.get("$ref"), root), dict):
+                waiting.append(target)
+            yield node
+            waiting += children(node, IN_PLACE + NESTED, IN_PLACE_BY_NAME + NESTED_BY_NAME)
+
+
+class Schema:
+    """Raises `invalid_schema`. `field` is where the request has the schema."""
+
+    def __init__(self, schema: JsonObject, field: str) -> None:
+        self._field = field
+        text = json.dumps(schema)
+        if len(text) > MAX_SCHEMA_CHARACTERS:
+            raise self._refusal(
+                f"it has {len(text)} characters, of {MAX_SCHEMA_CHARACTERS} allowed"
+            )
+        self.root: JsonObject = json.loads(text)
+        applications: dict[int, int] = {}
+        for node in nodes(self.root, self.root):
+            self._tidy(node)
+            self._count(node, applications, 0)
+        try:
+            self._validator = jsonschema_rs.validator_for(
+                self.root,
+                validate_formats=True,
+                offline=True,
+                mask="the value",
+                pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKING),
+            )
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            place = "/".join(map(str, getattr(error, "instance_path", [])))
+            reason = str(getattr(error, "message", error))[:300]
+            raise self._refusal(f"at #/{place}, {reason}") from None
+
+    def check(self, value: object) -> None:
+        """Raise `invalid_output` unless the value is valid."""
+        try:
+            self._validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            rule = "/".join(map(str, error.schema_path))
+            raise Problem(
+                "invalid_output",
+                f"The model's output breaks the rule #/{rule} of {self._field}, which could not be "
+                "enforced while it wrote. State the rule in the prompt, or try another seed.",
+            ) from None
+
+    def _tidy(self, node: JsonObject) -> None:
+        # With no ids, every reference is relative to the root.
+        for keyword in ("$id", "id", "x-guidance"):
+            node.pop(keyword, None)
+        pointless = "$ref" in node and not isinstance(resolve(node["$ref"], self.root), dict | bool)
+        if pointless or node.keys() & {"$dynamicRef", "$recursiveRef"}:
+            raise self._refusal(
+                'no reference is fetched, so each must point into the schema, like "#/$defs/Name"'
+            )
+        if isinstance(pattern := node.get("pattern"), str):
+            node["pattern"] = CLASS_THEN_HYPHEN.sub(
+                lambda m: m[1] + r"\-" if m[1] else m[0], pattern
+            )
+        elif str(node.get("format")) in FORMAT_PATTERNS:
+            node["pattern"] = FORMAT_PATTERNS[node.pop("format")]
+
+    def _count(self, node: JsonObject, known: dict[int, int], depth: int) -> int:
+        """How many schemas apply to a value when this one does."""
+        if depth > MAX_DEPTH:
+            raise self._refusal(f"its references form a circle, or a chain of over {MAX_DEPTH}")
+        if id(node) not in known:
+            applied = children(node, IN_PLACE, IN_PLACE_BY_NAME)
+            if isinstance(target := resolve(node.get("$ref"), self.root), dict):
+                applied.append(target)
+            known[id(node)] = 1 + sum(self._count(part, known, depth + 1) for part in applied)
+        if known[id(node)] > MAX_APPLICATIONS:
+            raise self._refusal(f"it applies more than {MAX_APPLICATIONS} schemas to one value")
+        return known[id(node)]
+
+    def _refusal(self, reason: str) -> Problem:
+        detail = f"Correct or simplify the JSON Schema in {self._field}: {reason}."
+        return Problem("invalid_schema", detail, param=self._field)
