@@ -1,15 +1,18 @@
-"""Listens to supervisord: kills a hung service, and ends the appliance when restarts cannot help."""
+"""Listens to supervisord: kills a hung service, and ends it all when no restart can help."""
 
-import json
+import logging
 import os
 import signal
 import sys
-from datetime import UTC, datetime
+from contextlib import redirect_stdout
 
 import psutil
 from supervisor import childutils
 
+from appliance.cli.logs import start_logging
 from appliance.cli.supervise.health import answers
+
+log = logging.getLogger("appliance.watchdog")
 
 # What the watchdog sends to the entry point, which chooses the exit status by it.
 FATAL_SIGNAL = signal.SIGUSR1
@@ -41,7 +44,7 @@ class Watchdog:
         else:
             self._silent_ticks += 1
             if self._silent_ticks == self._patience:
-                _log(f"The service has not answered for {self._patience * _TICK_SECONDS} s.")
+                log.warning(f"The service has not answered for {self._patience * _TICK_SECONDS} s.")
                 self._kill_service()
 
     def service_ended(self, fatally: bool) -> None:
@@ -51,12 +54,12 @@ class Watchdog:
             # Nothing is logged: the service's own last line gives the reason.
             os.kill(self._entry, FATAL_SIGNAL)
         elif self._failed_starts < _MAX_FAILED_STARTS:
-            _log("The service ended. Starting it again.")
+            log.warning("The service ended. Starting it again.")
         else:
             self.give_up()
 
     def give_up(self) -> None:
-        _log("The service keeps ending before it answers. Giving up; the cause is above.")
+        log.error("The service keeps ending before it answers. Giving up; the cause is above.")
         os.kill(self._entry, CRASH_LOOP_SIGNAL)
 
     def _kill_service(self) -> None:
@@ -65,15 +68,10 @@ class Watchdog:
                 process.kill()
 
 
-def _log(message: str) -> None:
-    time = datetime.now(UTC).isoformat(timespec="seconds")
-    if os.environ["SUPERVISE_LOG_FORMAT"] == "json":
-        print(json.dumps({"time": time, "level": "warning", "message": message}), file=sys.stderr)
-    else:
-        print(time, message, file=sys.stderr)
-
-
 def main() -> None:
+    # Standard output is the line to supervisord.
+    with redirect_stdout(sys.stderr):
+        start_logging(os.environ["SUPERVISE_LOG_FORMAT"])
     watchdog = Watchdog()
     while True:
         headers, payload = childutils.listener.wait()
