@@ -112,6 +112,8 @@ async def _embed(given: embeddings.EmbedBody) -> Embeddings:
 async def _load_or_unload(given: RunBody) -> str:
     """Returns which it did, in Ollama's word."""
     if given.keep_alive == 0:
+        if (await core().catalog.get(given.model)).pinned:
+            admin("unload a pinned model")
         await core().catalog.unload(given.model)
         return "unload"
     await core().catalog.load(given.model, given.keep_alive)

@@ -12,7 +12,7 @@ from appliance.protocol.events import Event, PullEnded, ResponseEnded
 async def task_events(
     core: Core, device: Device, task_id: str
 ) -> AsyncGenerator[list[Event], None]:
-    """From the start. Their clients take a quiet end for success, so one that stops short raises."""
+    """From the start. A stream that stops short raises: clients take a quiet end for success."""
     last = None
     async with aclosing(core.tasks.follow(device, task_id)) as batches:
         async for batch in batches:
