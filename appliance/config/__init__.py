@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsError
 
 from appliance.config.engine import EngineSettings
+from appliance.config.lan import LanSettings, Networks
 from appliance.config.limits import Limits
 from appliance.config.models import HubSettings, MemorySettings, ModelSettings
 from appliance.config.section import AsList, ConfigPath, Section, Strings
@@ -19,7 +21,7 @@ from appliance.protocol.errors import Fatal
 
 _PREFIX = "LMSP_"
 # These carry the prefix and are no settings. The last two are for the client commands.
-_OTHER_VARIABLES = {"LMSP_CONFIG", "LMSP_URL", "LMSP_TOKEN"}
+_OTHER_VARIABLES = {"LMSP_CONFIG", "LMSP_DEFAULTS", "LMSP_URL", "LMSP_TOKEN"}
 _NO_MODEL_SETTINGS = ModelSettings()
 
 
@@ -28,6 +30,8 @@ class Settings(Section):
     port: int = Field(default=DEFAULT_PORT, ge=1, le=65535)
     public_url: str | None = Field(default=None, pattern=r"^(?i:https?)://[^/?#@\s]+(/[^?#\s]*)?$")
     """The address of a proxy in front."""
+    trusted_proxies: Networks = []
+    """The peers whose forwarding headers count."""
     allow_origins: Strings = []
     """Web pages, other than the appliance's own, that may call it."""
     state_dir: ConfigPath = Field(default_factory=lambda: user_state_path("lmsp"))
@@ -42,6 +46,7 @@ class Settings(Section):
     """Models to fetch at the start, unless they are there."""
     preload: Strings = []
     """Models to load at the start."""
+    lan: LanSettings = Field(default_factory=LanSettings)
     hub: HubSettings = Field(default_factory=HubSettings)
     engine: EngineSettings = Field(default_factory=EngineSettings)
     memory: MemorySettings = Field(default_factory=MemorySettings)
@@ -51,6 +56,10 @@ class Settings(Section):
     @property
     def admin_socket(self) -> Path:
         return self.state_dir / "run" / "admin.sock"
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.state_dir / "cache"
 
     def for_model(self, names: Iterable[str]) -> ModelSettings:
         """The table headed by any of a model's names."""
@@ -63,8 +72,10 @@ class Settings(Section):
 
 def load_settings() -> Settings:
     path = os.environ.get("LMSP_CONFIG")
+    # An image brings defaults of its own in LMSP_DEFAULTS, which the owner's file overrides.
+    files = [_file(Path(name)) for name in (os.environ.get("LMSP_DEFAULTS"), path) if name]
     try:
-        return Settings.model_validate(_merged(_file(Path(path)) if path else {}, _variables()))
+        return Settings.model_validate(reduce(_merged, [*files, _variables()]))
     except ValidationError as error:
         faults = "; ".join(
             f"{'.'.join(map(str, fault['loc'])) or 'top level'}: "
@@ -91,7 +102,7 @@ def _file(path: Path) -> dict[str, Any]:
 
 def _variables() -> dict[str, Any]:
     class Shape(Settings, BaseSettings):
-        pass
+        model_config = BaseSettings.model_config
 
     try:
         values = EnvSettingsSource(Shape, env_prefix=_PREFIX, env_nested_delimiter="__")()

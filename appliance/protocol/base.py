@@ -18,7 +18,7 @@ from ulid import ULID
 
 from appliance.protocol.errors import Problem
 
-T = TypeVar("T")
+T = TypeVar("T", bound=BaseModel)
 JsonObject = dict[str, Any]
 
 
@@ -78,7 +78,9 @@ def parse_json(body: bytes) -> Any:
 def validate(shape: type[T] | TypeAdapter[T], data: object) -> T:
     """Read a client's data as `shape`, or raise a problem that names the faulty fields."""
     try:
-        return (shape if isinstance(shape, TypeAdapter) else TypeAdapter(shape)).validate_python(data)
+        if isinstance(shape, TypeAdapter):
+            return shape.validate_python(data)
+        return shape.model_validate(data)
     except ValidationError as error:
         raise invalid_request(error) from None
 

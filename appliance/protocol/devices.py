@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from appliance.protocol.base import Input, Output
+from appliance.protocol.errors import Problem
 
 Role = Literal["user", "admin"]
 
@@ -16,6 +17,13 @@ class Device(Output):
     role: Role
     created_at: datetime
     last_seen_at: datetime | None = None
+
+    def require_admin(self, action: str) -> None:
+        if self.role != "admin":
+            raise Problem(
+                "admin_required",
+                f"Only an admin's device may {action}. `lmsp pair --admin` on the box admits one.",
+            )
 
 
 class DeviceList(Output):

@@ -67,7 +67,8 @@ class Sampling(Input):
 class ResponseRequest(Sampling):
     model: str = Field(max_length=512)
     input: Annotated[
-        Annotated[str, Tag("text")] | Annotated[list[Item], Field(max_length=MAX_ITEMS), Tag("items")],
+        Annotated[str, Tag("text")]
+        | Annotated[list[Item], Field(max_length=MAX_ITEMS), Tag("items")],
         Discriminator(lambda value: "items" if isinstance(value, list) else "text"),
     ]
     instructions: str | None = None
@@ -101,7 +102,7 @@ class ResponseRequest(Sampling):
     stream: Bool = False
     store: Bool = True
     disk_cache: Bool | None = None
-    """Whether the conversation may reach the encrypted prompt cache on disk. Defaults to `store`."""
+    """Whether the conversation may reach the encrypted cache on disk. Defaults to `store`."""
     previous_response_id: str | None = Field(default=None, max_length=128)
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = (
         Field(default={}, max_length=16)
@@ -117,7 +118,10 @@ class ResponseRequest(Sampling):
         if isinstance(self.tool_choice, NamedTool) and self.tool_choice.name not in names:
             raise ValueError("tool_choice: it names a tool that is not in tools")
         if self.is_completion and (
-            not isinstance(self.input, str) or self.instructions or names or self.previous_response_id
+            not isinstance(self.input, str)
+            or self.instructions
+            or names
+            or self.previous_response_id
         ):
             raise ValueError(
                 "raw and suffix take a string as input, and no instructions, tools or earlier turns"

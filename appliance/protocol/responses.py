@@ -10,7 +10,8 @@ from appliance.protocol.base import Output
 from appliance.protocol.errors import ProblemDetails
 from appliance.protocol.items import Item
 
-Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+Ending = Literal["completed", "failed", "cancelled"]
+Status = Literal["queued", "running", Ending]
 StopReason = Literal["stop", "length", "tool_calls"]
 
 

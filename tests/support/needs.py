@@ -6,7 +6,7 @@ import pytest
 
 
 def require(present, missing):
-    """Skip on a user's machine, saying what is missing. CI installs everything, so there it fails."""
+    """Skip on a user's machine, saying what is missing. In CI, which has everything, fail."""
     if present:
         return
     if os.environ.get("CI"):

@@ -1,0 +1,132 @@
+"""Decides who a request is from before Quart reads any of its body, and logs it afterwards."""
+
+import logging
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, HTTPScope, Scope
+from quart import Quart, Request
+
+from appliance.core import Core
+from appliance.core.devices import OWNER
+from appliance.network import Network, Visitor
+from appliance.protocol.description import DESCRIPTION_PATH
+from appliance.protocol.devices import Device
+from appliance.protocol.errors import Problem
+
+log = logging.getLogger("appliance.request")
+audit = logging.getLogger("appliance.audit")
+
+# These are served even over plain HTTP to the LAN: they are how a newcomer gets to HTTPS.
+_OPEN_IN_THE_CLEAR = {"/", f"/{DESCRIPTION_PATH}", "/authority.crt", "/help", "/healthz"}
+_STATIC = "/static/"
+_OPEN = _OPEN_IN_THE_CLEAR | {"/pair", "/lmsp/v1/pair", "/lmsp/v1/openapi.json", "/api/version"}
+_OPEN_BODY_BYTES = 8192
+
+
+@dataclass
+class Call:
+    """One request, as the routes see it."""
+
+    core: Core
+    network: Network
+    visitor: Visitor
+    device: Device | None = None
+    refusal: Problem | None = None
+    """Raised in place of the route."""
+    error_code: str | None = None
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """Unwound when the request is over, however it ended."""
+
+    @property
+    def body_limit(self) -> int:
+        if self.refusal:
+            return 0
+        return self.core.settings.limits.body if self.device else _OPEN_BODY_BYTES
+
+
+def call_in(scope: Any) -> Call:
+    call: Call = scope["lmsp.call"]
+    return call
+
+
+class LimitedRequest(Request):
+    """Quart buffers a body whether or not a route reads it, so the limit goes by the caller."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["max_content_length"] = call_in(kwargs["scope"]).body_limit
+        super().__init__(*args, **kwargs)
+
+
+class Guard:
+    def __init__(self, app: Quart, core: Core, network: Network) -> None:
+        self._app = app
+        self._core = core
+        self._network = network
+
+    async def __call__(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        assert scope["type"] == "http", "the listeners pass on nothing else"
+        began = time.monotonic()
+        call = Call(self._core, self._network, self._network.visitor(scope))
+        try:
+            call.device = self._identify(scope, call.visitor)
+        except Problem as problem:
+            call.refusal = problem
+        status: int | None = None
+
+        async def note_status(event: ASGISendEvent) -> None:
+            nonlocal status
+            if event["type"] == "http.response.start":
+                status = event["status"]
+            await send(event)
+
+        known: Any = {**scope, "lmsp.call": call}
+        try:
+            async with call.cleanup:
+                await self._app(known, receive, note_status)
+        finally:
+            if scope["path"] != "/healthz" or status != 200:
+                _log(scope, call, status, time.monotonic() - began)
+
+    def _identify(self, scope: HTTPScope, visitor: Visitor) -> Device | None:
+        if visitor.refusal:
+            raise visitor.refusal
+        if visitor.owner:
+            return OWNER
+        path = scope["path"]
+        if path in _OPEN_IN_THE_CLEAR or path.startswith(_STATIC):
+            return None
+        if visitor.https_required:
+            raise visitor.https_required
+        if path in _OPEN or (scope["method"] == "OPTIONS" and visitor.origin):
+            return None
+        header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
+        scheme, _, token = header.decode("latin-1").strip().partition(" ")
+        if scheme.lower() != "bearer" or not token.strip():
+            raise Problem(
+                "missing_token",
+                "Send a token, as `Authorization: Bearer lmsp_...` or as the client's API key. "
+                "Get one by pairing, or with `lmsp token NAME` on the box.",
+            )
+        try:
+            return self._core.devices.authenticate(token.strip())
+        except Problem:
+            audit.warning("token refused", extra={"facts": {"peer": visitor.address}})
+            raise
+
+
+def _log(scope: HTTPScope, call: Call, status: int | None, seconds: float) -> None:
+    facts = {
+        "method": scope["method"],
+        "path": scope["path"][:200],
+        "status": status or "left",
+        "code": call.error_code,
+        "ms": round(seconds * 1000),
+        "device": call.device and call.device.id,
+        "peer": call.visitor.address,
+    }
+    log.info("request", extra={"facts": facts})

@@ -1,0 +1,27 @@
+"""File operations that hold across a power cut."""
+
+import os
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Flush a file's contents, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace(draft: Path, target: Path) -> None:
+    sync(draft)
+    draft.replace(target)
+    sync(target.parent)
+
+
+def new_draft(target: Path) -> Path:
+    """An empty, owner-only file beside `target`, to be filled and then passed to `replace`."""
+    draft = target.with_name(target.name + ".draft")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    return draft

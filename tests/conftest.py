@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import models
+from tests.support.service import Service
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A shared service on the scripted backend, with a keep-alive after 0.5 s of silence."""
+    folder = tmp_path_factory.mktemp("scripted")
+    with Service(folder, scripted=True, env={"SCRIPTED_HEARTBEAT": "0.5"}) as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def live(tmp_path_factory):
+    """A shared service with the real models `chat` and `embedder`."""
+    chat, embedder = models.starter(), models.embedder()
+    config = f"""
+        models."{chat.stem}".aliases = ["chat"]
+        models."{embedder.stem}".aliases = ["embedder"]
+    """
+    with Service(
+        tmp_path_factory.mktemp("live"), models=(chat, embedder), config=config
+    ) as service:
+        yield service
