@@ -87,13 +87,16 @@ class Network:
 
     def notes(self) -> list[str]:
         """Lines to print beside a pairing code."""
-        if self._direct_lan:
-            return self._direct_lan.notes()
-        notes = []
+        notes = self._direct_lan.notes() if self._direct_lan else []
         if host_of(self._link_base()) in LOOPBACK_HOSTS:
             notes.append(
                 "A phone cannot use this link: it works on this machine only. For LAN mode, start "
                 "with `scripts/run --lan`, or set LMSP_CONFIG to firmware-like-config/lan.toml."
+            )
+        if self._direct_lan and not self._settings.lan.hosts and _in_container_with_own_network():
+            notes.append(
+                "The link holds this container's own address. If phones cannot reach that, use "
+                "--network=host, or publish both ports and add the host's address to lan.hosts."
             )
         if not self._lan and _in_container_with_own_network():
             notes.append(

@@ -133,8 +133,9 @@ class Server:
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         loop = asyncio.get_running_loop()
         reader = asyncio.StreamReader()
-        transport, protocol = await loop.connect_accepted_socket(
-            lambda: asyncio.StreamReaderProtocol(reader),
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await loop.connect_accepted_socket(
+            lambda: protocol,
             accepted,
             ssl=context_for(accepted.getsockname()[0]) if context_for else None,
             ssl_handshake_timeout=_HANDSHAKE_SECONDS if context_for else None,
