@@ -6,7 +6,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-import httpx
+import httpx2
 
 CACHE = Path.home() / ".cache" / "lmsp-tests"
 LOCK_FILE = Path(__file__).parents[2] / "uv.lock"
@@ -51,7 +51,7 @@ def _unpack(sdist, scratch):
     archive = scratch / "source.tar.gz"
     digest = hashlib.sha256()
     with (
-        httpx.stream("GET", sdist["url"], follow_redirects=True, timeout=180) as reply,
+        httpx2.stream("GET", sdist["url"], follow_redirects=True, timeout=180) as reply,
         archive.open("wb") as file,
     ):
         for chunk in reply.raise_for_status().iter_bytes():

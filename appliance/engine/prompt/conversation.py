@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from appliance.engine.prompt.marks import image_mark
+from appliance.engine.prompt.marks import image_mark, marked_form
 from appliance.engine.prompt.tokenizer import Tokenizer
 from appliance.protocol.base import JsonObject
 from appliance.protocol.items import (
@@ -23,6 +23,7 @@ from appliance.protocol.items import (
 from appliance.protocol.requests import ResponseRequest, Tool
 
 THINK, END_THINK = "<think>", "</think>"
+_OPENING, _CLOSING = marked_form(THINK), marked_form(END_THINK)
 
 
 @dataclass
@@ -108,10 +109,11 @@ class Conversation:
 
     def _add_answer(self, text: str) -> None:
         turn = self._assistant(after_text=False)
-        opening, closing = self._tokenizer.mark(THINK), self._tokenizer.mark(END_THINK)
-        if self._reasons and text.lstrip().startswith(opening) and closing in text:
-            thought, _, text = text.lstrip().removeprefix(opening).partition(closing)
-            turn.reasoning, text = paragraphs(turn.reasoning, thought.strip()), text.lstrip()
+        opening = self._reasons and _OPENING.match(text, len(text) - len(text.lstrip()))
+        if opening and (closing := _CLOSING.search(text)):
+            thought = text[opening.end() : closing.start()].strip()
+            turn.reasoning = paragraphs(turn.reasoning, thought)
+            text = text[closing.end() :].lstrip()
         turn.text = text
 
     def _say(self, turn: Turn) -> None:

@@ -114,6 +114,12 @@ class _Environment(SandboxedEnvironment):
             "budget.printed": lambda value: _budget.get().printed(value),
             "budget.metered": lambda values: _budget.get().metered(values),
         }
+        # Jinja's own apply `%` to anything, and on a string that is formatting.
+        self.tests |= {
+            "divisibleby": lambda number, divisor: int(number) % divisor == 0,
+            "even": lambda number: int(number) % 2 == 0,
+            "odd": lambda number: int(number) % 2 == 1,
+        }
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Most look-ups are of a message's keys, which Jinja reaches only through an exception.
@@ -180,7 +186,7 @@ def _through(payment: str, node: nodes.Node) -> nodes.Expr:
 class _GenerationTag(Extension):
     """`{% generation %}` tells trainers which text is the model's, and changes nothing here."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)

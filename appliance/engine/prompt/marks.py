@@ -28,6 +28,11 @@ def escape_marks(text: str) -> str:
     return text.replace(_CODE, f"{_CODE}1{_CODE}").replace(FOREIGN, f"{_CODE}0{_CODE}")
 
 
+def marked_form(text: str) -> re.Pattern[str]:
+    """Finds this text in a request's, wherever the marks fell."""
+    return re.compile(f"{FOREIGN}*".join(map(re.escape, text)))
+
+
 def restore_marks_in_json(text: str) -> str:
     return _JSON_ESCAPE.sub(lambda match: _JSON_ESCAPES[match[0]], text)
 

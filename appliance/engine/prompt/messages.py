@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, groupby, takewhile
+from typing import Any
 
 from appliance.engine.prompt.conversation import Call, Turn, compact, general_result, paragraphs
 from appliance.protocol.base import JsonObject
@@ -32,6 +33,8 @@ class Needs:
     alternation: bool = False
     general_tools: bool = False
     """Tools, calls and results written as text, in the Hermes format."""
+    one_type_a_parameter: bool = False
+    """`"type": "string"` in place of `["string", "null"]`."""
     arguments_as_text: bool = False
     short_call_ids: bool = False
     """Nine letters and digits, as Mistral has them."""
@@ -48,6 +51,8 @@ def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObj
     """A template's `messages`, and its `tools` if it gets any."""
     if needs.general_tools:
         turns, tools = _in_general_format(turns, tools), []
+    if needs.one_type_a_parameter:
+        tools = _with_single_types(tools)
     turns = _with_system_merged(turns, needs)
     turns = [part for turn in turns for part in _with_calls_split(turn, needs)]
     numbers = count()
@@ -60,6 +65,16 @@ def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObj
         for message in messages:
             message["content"] = [{"type": "text", "text": message["content"]}]
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def _with_single_types(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_with_single_types(inner) for inner in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if isinstance(types := schema.get("type"), list):
+        schema = schema | {"type": next((each for each in types if each != "null"), "string")}
+    return {key: _with_single_types(inner) for key, inner in schema.items()}
 
 
 def _ends_in_result(messages: list[JsonObject]) -> bool:

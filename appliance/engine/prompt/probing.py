@@ -23,15 +23,6 @@ _CALL, _OTHER_CALL = (
     for n in range(2)
 )
 _CALLS = Turn("assistant", calls=[_CALL])
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key."}},
-    "required": ["key"],
-}
-_TOOLS = [
-    {"type": "function", "function": {"name": n, "description": "A.", "parameters": _PARAMETERS}}
-    for n in ("probeTool", _CALL.name, _OTHER_CALL.name)
-]
 
 
 def needs_for_chat(render: Render) -> Needs:
@@ -51,10 +42,10 @@ def needs_for_chat(render: Render) -> Needs:
 
 def needs_for_tools(render: Render, chat: Needs, *, offered: bool) -> Needs:
     """The needs of a conversation with calls in it, with or without tools on offer."""
-    tools = _TOOLS if offered else []
+    tools = _tools("string") if offered else []
     opening = [_SYSTEM, _ASKS, _CALLS]
     for in_user, as_text, (short, named) in product(
-        (False, True), (False, True), ((False, False), (True, False), (False, True))
+        (False, True), (False, True), ((False, False), (False, True), (True, False))
     ):
         needs = replace(
             chat,
@@ -70,15 +61,30 @@ def needs_for_tools(render: Render, chat: Needs, *, offered: bool) -> Needs:
             break
     else:
         return replace(chat, general_tools=True)
+    if offered:
+        needs = _remedied(
+            render, opening, _tools(["string", "null"]), needs, "one_type_a_parameter"
+        )
     explains = Turn("assistant", "probeAside", "A thought.", [_CALL])
-    for turns, *remedies in (
+    for turns, remedy in (
         ([_ASKS, Turn("assistant", calls=[_CALL, _OTHER_CALL])], "one_call_a_turn"),
-        ([_ASKS, explains, _ANSWERS, _ASKS_AGAIN], "text_apart_from_calls"),
         ([_ASKS, explains], "reasoning_in_text"),
         ([_ASKS, _CALLS, _ASKS_AGAIN], "answer_after_results"),
     ):
-        needs = _remedied(render, turns, tools, needs, *remedies)
+        needs = _remedied(render, turns, tools, needs, remedy)
+    if _fault(render, [_ASKS, explains], tools, needs):
+        # A template that wants alternation refuses this remedy only when the next answer comes.
+        turns = [_ASKS, explains, _ANSWERS, _ASKS_AGAIN]
+        needs = _remedied(render, turns, tools, needs, "text_apart_from_calls")
     return needs
+
+
+def _tools(key_type: str | list[str]) -> list[JsonObject]:
+    properties = {"key": {"type": key_type, "description": "A key."}}
+    parameters = {"type": "object", "properties": properties, "required": ["key"]}
+    names = ("probeTool", _CALL.name, _OTHER_CALL.name)
+    functions = ({"name": name, "description": "A.", "parameters": parameters} for name in names)
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def _remedied(
@@ -98,4 +104,6 @@ def _fault(render: Render, turns: list[Turn], tools: list[JsonObject], needs: Ne
     words = re.findall(r"probe\w+", repr(turns)) + [tool["function"]["name"] for tool in tools]
     if any(text.count(word) < words.count(word) for word in words):
         return "it leaves messages out"
+    if f"functions.{_CALL.name}:" in text and _CALL.id in text:
+        return "it gives a call one id, and its result another"
     return "it garbles messages" if "'type': 'text'" in text else None

@@ -1,6 +1,5 @@
 """A model's chat template, ready for any conversation."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -9,7 +8,7 @@ from functools import partial
 from appliance.engine.output.families import has_known_calls, reasons
 from appliance.engine.prompt.conversation import END_THINK, THINK, Turn
 from appliance.engine.prompt.jinja import Program, TemplateFailure
-from appliance.engine.prompt.marks import FOREIGN, PREFILL_END, without_marks
+from appliance.engine.prompt.marks import FOREIGN, PREFILL_END, marked_form, without_marks
 from appliance.engine.prompt.messages import arrange
 from appliance.engine.prompt.probing import needs_for_chat, needs_for_tools
 from appliance.protocol.base import JsonObject
@@ -130,5 +129,5 @@ def _with_end_marked(turns: list[Turn]) -> list[Turn]:
 def _with_own_think_tags(prefill: str, *, opened: bool) -> str:
     """A prefill may open the model's reasoning and close it. No other marker in it counts."""
     for tag, written in ((THINK, "" if opened else THINK), (END_THINK, END_THINK)):
-        prefill = re.sub(f"{FOREIGN}*".join(tag), written, prefill, count=1)
+        prefill = marked_form(tag).sub(written, prefill, count=1)
     return prefill.lstrip("\n")

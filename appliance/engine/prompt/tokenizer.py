@@ -25,6 +25,7 @@ _HTML_TAG = re.compile(
     r"|strong|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
 _PUNCTUATION = re.compile(r"[^\w\s▁]")
+# A text without the signs around it: `im_end` in `<|im_end|>`.
 _WORDS = re.compile(r"\w(?:.*\w)?", re.DOTALL)
 # Templates look these up in a tool's schema, so they must arrive unmarked.
 _SCHEMA_WORDS = frozenset({
@@ -55,7 +56,7 @@ class Tokenizer:
         self._marker = re.compile(_any_of(markers) if markers else "(?!)")
         self._longest = max(map(len, markers), default=0)
         self._marked = _edges(markers)
-        self._words = {_words(marker) for marker in markers} - _SCHEMA_WORDS - {""}
+        self._words = {words[0] for words in map(_WORDS.search, markers) if words} - _SCHEMA_WORDS
         spaced = b"".join(map(vocabulary.piece, vocabulary.tokenize("a"))).startswith(b" ")
         self._lead = vocabulary.tokenize(_LEAD) if spaced else []
         self._remembered = lru_cache(_REMEMBERED_STRETCHES)(self._tokenize_stretch)
@@ -63,11 +64,11 @@ class Tokenizer:
     def mark(self, text: str) -> str:
         """A request's text, fit to be given to a template."""
         # A template may put brackets around a name, as in `<name>value</name>`.
-        bracketed = len(text) <= _LONGEST_WORDS and _words(text) in self._words
-        text = escape_marks(text)
-        for edge, marked in self._marked:
-            text = text.replace(edge, marked)
-        return _WORDS.sub(rf"\g<0>{FOREIGN}", text) if bracketed else text
+        words = _WORDS.search(text) if len(text) <= _LONGEST_WORDS else None
+        if words and words[0] in self._words:
+            pieces = text[: words.end()], text[words.end() :]
+            return FOREIGN.join(map(self._with_edges_marked, pieces))
+        return self._with_edges_marked(text)
 
     def mark_json(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -101,6 +102,12 @@ class Tokenizer:
 
     def forget(self) -> None:
         self._remembered.cache_clear()
+
+    def _with_edges_marked(self, text: str) -> str:
+        text = escape_marks(text)
+        for edge, marked in self._marked:
+            text = text.replace(edge, marked)
+        return text
 
     def _cut_forged_markers(self, marked: str) -> Iterator[str]:
         between = split_at_foreign(marked)
@@ -162,11 +169,6 @@ def _edges(markers: list[str]) -> list[tuple[str, str]]:
         if last.start() > 0:
             edges.add((last[0], FOREIGN + last[0]))
     return sorted(edges)
-
-
-def _words(text: str) -> str:
-    """The text without the signs around it: `im_end` for `<|im_end|>`."""
-    return match[0] if (match := _WORDS.search(text)) else ""
 
 
 def _any_of(texts: list[str]) -> str:
