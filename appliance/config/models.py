@@ -1,23 +1,28 @@
 """`[hub]`, `[memory]` and `[models."NAME"]`: where models come from and how each is kept."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field
 
 from appliance.config.section import ConfigPath, Section, Strings
 from appliance.protocol.requests import Sampling, Truncation
 
 
 class HubSettings(Section):
-    url: str = "https://huggingface.co"
+    url: Annotated[
+        str,
+        Field(pattern=r"^https?://[^/?#@\s]+(/[^?#\s]*)?$"),
+        AfterValidator(lambda url: url.rstrip("/")),
+    ] = "https://huggingface.co"
+    """The only place that models are pulled from."""
     token_file: ConfigPath | None = None
     """Holds the access token for gated models."""
 
 
 class MemorySettings(Section):
     limit: ByteSize | None = None
-    """For all loaded models together. By default, what the machine and the cgroup have free."""
-    idle_minutes: float = Field(default=30, ge=0)
+    """For all loaded models together. What the machine and the cgroup have free binds too."""
+    idle_minutes: float = Field(default=30, ge=0, le=10**7)
     """An idle model is unloaded after this long."""
 
 

@@ -1,45 +1,52 @@
-"""Real models, made once by the product's own importer and kept between runs."""
+"""Real models, pulled once by the product's own importer and kept between runs."""
 
+import asyncio
 import fcntl
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "lmsp-tests"
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def starter():
-    return _converted(STARTER, "llama", "Q8_0")
+    return _pulled(STARTER, "Q8_0")
+
+
+def larger():
+    return _pulled(LARGER, "Q8_0")
 
 
 def embedder():
-    return _converted(EMBEDDER, "bert", "F16")
+    return _pulled(EMBEDDER, "F16")
 
 
-def _converted(repository, architecture, quantization):
-    from huggingface_hub import snapshot_download
-
-    from appliance.engine.convert.export import convert
-
-    name = repository.partition("/")[2]
-    path = CACHE / "models" / f"{name}-{quantization}.gguf"
+def _pulled(repository, tag):
+    path = CACHE / "models" / f"{repository.partition('/')[2]}-{tag}.gguf"
+    if path.exists():
+        return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with (CACHE / "models.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-                snapshot_download(
-                    repository, allow_patterns=["*.json", "model.safetensors"], local_dir=folder
-                )
-                made = Path(folder) / "model.gguf"
-                convert(
-                    Path(folder),
-                    made,
-                    name=name,
-                    architecture=architecture,
-                    quantization=quantization,
-                    progress=lambda *_: None,
-                )
-                made.rename(path)
+            # In a thread, since the caller's may be running an event loop.
+            with tempfile.TemporaryDirectory(dir=CACHE) as folder, ThreadPoolExecutor() as pool:
+                pool.submit(asyncio.run, _pull(f"{repository}:{tag}", Path(folder))).result()
+                next(Path(folder).rglob("*.gguf")).rename(path)
     return path
+
+
+async def _pull(name, folder):
+    from appliance.backends.llama import LlamaBackend
+    from appliance.config import Settings
+
+    backend = LlamaBackend(Settings(state_dir=folder, models_dir=folder / "models"), vault=None)
+    await backend.start()
+    try:
+        async for _ in backend.pull(name):
+            pass
+    finally:
+        await backend.close()

@@ -17,6 +17,7 @@ from gguf import (
 from appliance.engine.convert.bert import add_bert
 from appliance.engine.convert.checkpoint import Checkpoint, Unconvertible, Weights
 from appliance.engine.convert.llama import add_llama
+from appliance.engine.convert.messages import Convert
 from appliance.engine.convert.tokenizer import add_tokenizer
 
 _ARCHITECTURES = {"llama": add_llama, "bert": add_bert}
@@ -24,25 +25,17 @@ _ARCHITECTURES = {"llama": add_llama, "bert": add_bert}
 _FULL_PRECISION = {"position_embd.weight", "token_types.weight"}
 
 
-def convert(
-    folder: Path,
-    target: Path,
-    *,
-    name: str,
-    architecture: str,
-    quantization: str,
-    progress: Callable[[int, int], None],
-) -> None:
+def convert(order: Convert, progress: Callable[[int, int], None]) -> None:
     """`progress` gets the bytes written and the bytes to write, after each tensor."""
-    checkpoint = Checkpoint(folder)
-    writer = GGUFWriter(target, architecture)
-    writer.add_name(name)
-    writer.add_file_type(LlamaFileType[f"MOSTLY_{quantization}"])
+    checkpoint = Checkpoint(Path(order.folder))
+    writer = GGUFWriter(order.target, order.architecture)
+    writer.add_name(order.name)
+    writer.add_file_type(LlamaFileType[f"MOSTLY_{order.quantization}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    tensors = _ARCHITECTURES[architecture](writer, checkpoint)
+    tensors = _ARCHITECTURES[order.architecture](writer, checkpoint)
     add_tokenizer(writer, checkpoint, tensors["token_embd.weight"].shape[0])
 
-    wanted = GGMLQuantizationType[quantization]
+    wanted = GGMLQuantizationType[order.quantization]
     kinds = {key: _storage(key, weights, wanted) for key, weights in tensors.items()}
     sizes = {key: _size(weights, kinds[key]) for key, weights in tensors.items()}
     for key, weights in tensors.items():

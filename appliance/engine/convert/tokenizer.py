@@ -56,10 +56,8 @@ class _AddedToken(Struct):
 
 class _Model(Struct):
     vocab: dict[str, int]
-    type: str | None = None
     merges: list[str | tuple[str, str]] = []
     byte_fallback: bool = False
-    unk_token: str | None = None
 
 
 class _Tokenizer(Struct):

@@ -1,0 +1,1 @@
+"""Finds out what a model file is, without loading it. `python -m` runs it as a one-shot worker."""

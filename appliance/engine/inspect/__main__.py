@@ -1,0 +1,52 @@
+"""The one-shot worker that inspects or hashes model files."""
+
+import hashlib
+import os
+import resource
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.msgpack import Decoder
+from msgspec.structs import replace
+
+from appliance.engine.inspect.messages import Hash, Hashed, Inspect
+from appliance.engine.pipe import Pipe
+from appliance.engine.sandbox import confine
+
+# The largest vocabularies take a quarter of this. A file that asks for more is lying.
+_MEMORY_LIMIT = 2 * 2**30
+
+
+def main() -> None:
+    pipe = Pipe()
+    order: Inspect | Hash = pipe.receive(Decoder(Inspect | Hash))
+    if isinstance(order, Hash):
+        os.nice(19)
+        _confine([order.file])
+        pipe.send(Hashed(_digest(order.file)))
+        return
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    _confine(file for subject in order.subjects for file in subject.files)
+    from appliance.engine.inspect.facts import facts_of  # Its libraries may start threads.
+
+    for subject in order.subjects:
+        facts = facts_of(subject)
+        if subject.with_digests and not facts.fault:
+            facts = replace(facts, digests=tuple(map(_digest, subject.files)))
+        pipe.send(facts)
+
+
+def _confine(files: Iterable[str]) -> None:
+    confine([path for path in map(Path, files) if path.is_file()], [], gpu=False)
+
+
+def _digest(path: str) -> str | None:
+    try:
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+if __name__ == "__main__":
+    main()
