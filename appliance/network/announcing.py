@@ -17,8 +17,8 @@ from zeroconf.asyncio import AsyncZeroconf
 from appliance.network.peers import Address
 
 log = logging.getLogger(__name__)
-# Its warnings are tracebacks about other devices' packets and addresses that have just gone.
-logging.getLogger("zeroconf").setLevel(logging.ERROR)
+# It complains of other devices' packets, of addresses that have just gone, and of each failed try.
+logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
 
 _SERVICE_TYPE = "_lmsp._tcp.local."
 _LONGEST_LABEL = 63

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
@@ -91,8 +91,6 @@ def test_only_private_peers_are_allowed_by_default(peer, allowed):
     assert identify(Settings.model_validate({"lan": {"enabled": True}}), peer).allowed == allowed
 
 
-@seed(1)
-@settings(max_examples=100, deadline=None)
 @given(*[st.text(st.sampled_from("localhst.:[]%,/@ 17-_\xe9\n"), max_size=20)] * 3)
 def test_any_headers_give_a_visitor_whose_address_is_safe_to_log(host, origin, forwarded):
     visitor = visit(

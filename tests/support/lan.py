@@ -6,22 +6,13 @@ import secrets
 import shutil
 import signal
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.needs import require
+from tests.support.service import wait_until
 
 _CLONE_NEWNET = 0x40000000
-
-
-def eventually(check, seconds=20):
-    """Return the first true result of `check`."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"still {result!r} after {seconds} s"
-        time.sleep(0.05)
-    return result
 
 
 def _ip(*arguments):
@@ -121,7 +112,7 @@ class Lan(ExitStack):
         host.ip("link", "set", "eth0", "up")
         host.set_address(address)
         # The kernel may take up to a second to notice a new link.
-        eventually(lambda: "state UP" in host.run("ip", "link", "show", "eth0").stdout)
+        wait_until(lambda: "state UP" in host.run("ip", "link", "show", "eth0").stdout)
         return host
 
     def cut_off(self, host):
