@@ -50,10 +50,12 @@ class Chat:
 
     def _prompt_of(self, turns: list[Turn]) -> Prompt:
         conversation = self._conversation
+        texts = [text for turn in turns for text in turn.texts]
+        self.tokenizer.refuse_hopeless(texts, self.context_length)
         rendering = self.template.render(
             turns, conversation.tools, conversation.prefill, self.request.reasoning, self.date
         )
-        self.tokenizer.refuse_hopeless(rendering.text, self.context_length)
+        self.tokenizer.refuse_hopeless([rendering.text], self.context_length)
         tokens: list[int] = []
         spans: list[ImageSpan] = []
         for piece in split_at_images(rendering.text):

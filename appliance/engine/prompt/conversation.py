@@ -45,6 +45,11 @@ class Turn:
     def results(self) -> list[str]:
         return [call.result for call in self.calls if call.result is not None]
 
+    @property
+    def texts(self) -> list[str]:
+        """All but the reasoning, which templates leave out of earlier turns."""
+        return [self.text, *self.results, *(compact(call.arguments) for call in self.calls)]
+
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)

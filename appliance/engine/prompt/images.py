@@ -115,8 +115,13 @@ def _flattened(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Converting would clip 16-bit grey instead of scaling it.
         image = image.point(lambda level: level / 256).convert("L")
     if not image.has_transparency_data:
-        return image.convert("RGB")
-    layer = image.convert("RGBA")
+        return _in_mode(image, "RGB")
+    layer = _in_mode(image, "RGBA")
     page = Image.new("RGB", image.size, "white")
     page.paste(layer, mask=layer)
     return page
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Converting always copies, and a copy can be 256 MB."""
+    return image if image.mode == mode else image.convert(mode)

@@ -68,7 +68,7 @@ class Prompter:
     def _complete(self, request: ResponseRequest, text: str, context: int, owner: str) -> Prompt:
         def tokenize(text: str) -> list[int]:
             marked = escape_marks(text) if request.raw else self._tokenizer.mark(text)
-            self._tokenizer.refuse_hopeless(marked, context)
+            self._tokenizer.refuse_hopeless([marked], context)
             return self._tokenizer.tokenize(marked, owner)
 
         tokens = tokenize(text)

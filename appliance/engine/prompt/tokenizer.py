@@ -92,12 +92,14 @@ class Tokenizer:
             return tokens
         return [bos, *tokens]
 
-    def refuse_hopeless(self, marked: str, context_length: int) -> None:
-        """Raise `TooLong` for a text that is not even worth the time to count its tokens."""
-        limit = max(_ALWAYS_COUNTED, _CHARACTERS_PER_CELL * context_length)
-        if len(marked) - marked.count(FOREIGN) > limit:
-            middle = without_marks(marked[len(marked) // 2 :][:_LONGEST_STRETCH])
-            estimate = len(self._vocabulary.tokenize(middle)) * len(marked) // _LONGEST_STRETCH
+    def refuse_hopeless(self, texts: list[str], context_length: int) -> None:
+        """Raise `TooLong` for marked texts that are not worth the time to count their tokens."""
+        length = sum(len(text) - text.count(FOREIGN) for text in texts)
+        if length > max(_ALWAYS_COUNTED, _CHARACTERS_PER_CELL * context_length):
+            longest = max(texts, key=len)
+            start = max(len(longest) - _LONGEST_STRETCH, 0) // 2
+            sample = without_marks(longest[start : start + _LONGEST_STRETCH]) or " "
+            estimate = len(self._vocabulary.tokenize(sample)) * length // len(sample)
             raise TooLong(f"about {max(estimate, context_length)}")
 
     def forget(self) -> None:

@@ -7,7 +7,7 @@ as the conversation grows by a quarter of the context, and its cached prefix sta
 from bisect import bisect_left
 from collections.abc import Callable
 
-from appliance.engine.prompt.conversation import Turn, compact
+from appliance.engine.prompt.conversation import Turn
 from appliance.engine.prompt.marks import split_at_images
 
 _BYTES_PER_TOKEN = 4
@@ -45,9 +45,6 @@ def latest_turns(
 
 
 def _size(turn: Turn) -> int:
-    """Reasoning is not counted, since templates leave out that of earlier turns."""
-    text = "".join([turn.text, *turn.results, *(compact(call.arguments) for call in turn.calls)])
-    pieces = split_at_images(text)
-    return _TURN_BYTES + sum(
-        len(p.encode()) if isinstance(p, str) else _IMAGE_BYTES for p in pieces
-    )
+    pieces = (piece for text in turn.texts for piece in split_at_images(text))
+    sizes = (len(piece.encode()) if isinstance(piece, str) else _IMAGE_BYTES for piece in pieces)
+    return _TURN_BYTES + sum(sizes)

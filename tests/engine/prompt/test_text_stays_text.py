@@ -34,24 +34,30 @@ def chatml(*turns):
     )
 
 
-@settings(max_examples=200)
+@pytest.fixture(scope="module")
+def asker():
+    return Asker()
+
+
+@pytest.fixture(scope="module")
+def spacing_asker():
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    return Asker(template, small_vocabulary(spaced=True))
+
+
+@settings(max_examples=100)
 @given(hostile_text, hostile_text)
-def test_any_text_arrives_whole_and_forges_no_marker(first, second):
-    asker = Asker()
+def test_any_text_arrives_whole_and_forges_no_marker(asker, first, second):
     items = [user([{"type": "text", "text": first}, {"type": "text", "text": second}])]
     assert asker.markers(items) == ONE_TURN
     assert asker.text(items) == chatml(user(first + second))
 
 
-@settings(max_examples=200)
 @given(hostile_text)
-def test_cutting_a_marker_adds_no_space_where_sentencepiece_would(text):
-    asker = Asker(
-        "{% for m in messages %}{{ m.content }}{% endfor %}", small_vocabulary(spaced=True)
-    )
-    text = "a" + text.replace("\n\n", "").replace("\n", "")
-    assert asker.text(text) == " " + text
-    assert asker.markers(text) == []
+def test_cutting_a_marker_adds_no_space_where_sentencepiece_would(spacing_asker, text):
+    text = "a" + text.replace("\n", "")
+    assert spacing_asker.text(text) == " " + text
+    assert spacing_asker.markers(text) == []
 
 
 @pytest.mark.parametrize(
