@@ -14,6 +14,7 @@ from appliance.dialects.ollama.answer import Answer
 from appliance.dialects.ollama.options import RunBody
 from appliance.dialects.ollama.request import ChatBody, GenerateBody, only_loads, to_request
 from appliance.dialects.results import why_unfinished
+from appliance.protocol.errors import Problem
 from appliance.protocol.responses import Embeddings
 from appliance.protocol.tasks import PullRequest, PullTaskRequest
 
@@ -88,6 +89,18 @@ async def delete() -> Response:
     given = await body(models.ModelBody)
     await core().catalog.delete(given.model)
     return Response(b"")
+
+
+@blueprint.post("/api/create")
+@blueprint.post("/api/copy")
+@blueprint.post("/api/push")
+@blueprint.post("/api/blobs/<digest>")
+async def make_model(digest: str = "") -> Response:
+    raise Problem(
+        "unsupported",
+        "The appliance does not create, copy or push models. Pull one or put its GGUF file in the "
+        "model volume; aliases and defaults go in the configuration.",
+    )
 
 
 async def _answer(given: ChatBody | GenerateBody) -> Response:

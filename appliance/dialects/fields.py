@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationError,
 from appliance.protocol.base import Input, WholeFloats, invalid_request
 from appliance.protocol.errors import Problem
 from appliance.protocol.items import ImagePart
+from appliance.protocol.requests import MAX_ITEMS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,9 +62,11 @@ def _text_or_list(value: Any) -> str:
     return "list" if isinstance(value, list) else "text"
 
 
+# The first fault or the bound ends the reading, so that a huge bad list is refused quickly.
+Many = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
 # Tagged, so that an error speaks only of the form that the client chose.
 TextOr = Annotated[
-    Annotated[str, Tag("text")] | Annotated[list[T], Tag("list")], Discriminator(_text_or_list)
+    Annotated[str, Tag("text")] | Annotated[Many[T], Tag("list")], Discriminator(_text_or_list)
 ]
 ImageData = Annotated[str, AfterValidator(lambda data: ImagePart(data=data).data)]
 TopLogprobs = Annotated[int, Field(strict=True, ge=0, le=20), WholeFloats]

@@ -186,3 +186,10 @@ def test_pulling_and_deleting_need_an_admin(ollama_sdk, call):
     with pytest.raises(ollama.ResponseError, match="admin") as caught:
         getattr(ollama_sdk, call)("owner/fresh")
     assert caught.value.status_code == 403
+
+
+def test_making_models_is_refused_with_the_way_that_works(admin_sdk):
+    with pytest.raises(ollama.ResponseError, match="GGUF file"):
+        admin_sdk.create("mine", from_="plain")
+    with pytest.raises(ollama.ResponseError, match="aliases"):
+        admin_sdk.copy("plain", "mine")

@@ -87,6 +87,8 @@ def test_an_item_reference_stands_for_the_stored_item(respond):
     for absent in ("msg_123", output[0].id + "9"):
         with pytest.raises(openai.NotFoundError):
             respond([{"id": absent}])
+    with pytest.raises(openai.BadRequestError, match="twice"):
+        respond(references * 2)
 
 
 def test_a_response_is_gone_when_deleted_unstored_or_anothers(scripted, openai_sdk, respond):

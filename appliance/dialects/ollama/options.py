@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from appliance.dialects.fields import Fields, Refusal
+from appliance.dialects.fields import Fields, Refusal, TextOr
 from appliance.protocol.base import Float, Int
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -74,7 +74,7 @@ class Options(Fields):
     repeat_penalty: Float | None = None
     presence_penalty: Float | None = None
     frequency_penalty: Float | None = None
-    stop: str | list[str] = Field(default_factory=list)
+    stop: TextOr[str] = Field(default_factory=list)
     top_k: Int | None = None
     repeat_last_n: Int | None = None
     num_predict: Int = Field(default=-1, le=_WHOLE_CONTEXT)

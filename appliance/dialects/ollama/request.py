@@ -11,6 +11,7 @@ from appliance.dialects.fields import (
     Effort,
     Fields,
     ImageData,
+    Many,
     Refusal,
     TextOr,
     TopLogprobs,
@@ -20,7 +21,7 @@ from appliance.dialects.fields import (
 from appliance.dialects.ollama.options import Options, RunBody
 from appliance.protocol import items
 from appliance.protocol.base import Bool, JsonObject
-from appliance.protocol.requests import MAX_ITEMS, MAX_TOOLS, OutputFormat, ResponseRequest, Tool
+from appliance.protocol.requests import MAX_TOOLS, OutputFormat, ResponseRequest, Tool
 
 _NO_DEBUG = Refusal("the rendered prompt is not shown; leave it out", unless=(False,))
 _NO_PICTURES = Refusal("the appliance answers in text only", unless=(0,))
@@ -45,7 +46,7 @@ class Message(Fields):
     ]
     content: TextOr[items.TextPart] = ""
     thinking: str = ""
-    images: list[ImageData] = Field(default_factory=list)
+    images: Many[ImageData] = Field(default_factory=list)
     tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_name: str = ""
     tool_call_id: str = ""
@@ -79,7 +80,7 @@ class GenerationBody(RunBody):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(default=[], max_length=MAX_ITEMS)
+    messages: Many[Message] = Field(default_factory=list)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
 
 
@@ -97,7 +98,7 @@ class GenerateBody(GenerationBody):
     suffix: str = ""
     system: str = ""
     raw: Bool = False
-    images: list[ImageData] = Field(default_factory=list)
+    images: Many[ImageData] = Field(default_factory=list)
 
 
 def only_loads(body: ChatBody | GenerateBody) -> bool:

@@ -2,7 +2,7 @@
 
 from pydantic import Field, field_validator
 
-from appliance.dialects.fields import Refusal, TopLogprobs, converter, unsupported
+from appliance.dialects.fields import Many, Refusal, TopLogprobs, converter, unsupported
 from appliance.dialects.openai.chunks import ChunkStream, envelope, usage_object
 from appliance.dialects.openai.shared import Generation, StreamOptions, texts_only
 from appliance.protocol.base import Bool, Int, JsonObject
@@ -20,7 +20,7 @@ class CompletionBody(Generation):
         "echo": Refusal("the prompt is neither repeated nor scored; leave it out", unless=(False,)),
     }
 
-    prompt: list[str] = Field(min_length=1)
+    prompt: Many[str] = Field(min_length=1)
     suffix: str = ""
     max_tokens: Positive = 16
     n: Int = 1

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from appliance.dialects.fields import Fields, converter
+from appliance.dialects.fields import Fields, Many, converter
 from appliance.dialects.openai.shared import texts_only
 from appliance.dialects.results import floats_of
 from appliance.protocol.base import JsonObject
@@ -17,7 +17,7 @@ class EmbeddingsBody(Fields):
     IGNORED = frozenset({"user"})
 
     model: str
-    input: list[str]
+    input: Many[str]
     dimensions: Positive | None = None
     encoding_format: Literal["float", "base64"] = "float"
 

@@ -1,10 +1,13 @@
 """Request fields that several of OpenAI's endpoints have alike."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from appliance.dialects.fields import Fields, Refusal, unsupported
+from appliance.dialects.fields import Fields, Refusal, TextOr, unsupported
+from appliance.protocol import items
 from appliance.protocol.base import Bool, Int, JsonObject
 from appliance.protocol.requests import NamedTool, OutputFormat, Sampling, Tool
 
@@ -21,7 +24,6 @@ ACCOUNT_FIELDS = frozenset(
         "user",
     }
 )
-CACHE_HINT = frozenset({"prompt_cache_breakpoint"})
 NO_MODERATION = Refusal("the appliance has no moderation model; leave it out")
 
 
@@ -34,7 +36,7 @@ class Generation(Fields, Sampling):
     model: str
     stream: Bool = False
     seed: Int | None = None
-    stop: str | list[str] = Field(default_factory=list)
+    stop: TextOr[str] = Field(default_factory=list)
     logit_bias: JsonObject = Field(default_factory=dict)
 
     def settings(self, **instead: object) -> dict[str, Any]:
@@ -46,6 +48,35 @@ class StreamOptions(Fields):
     IGNORED = frozenset({"include_obfuscation"})
 
     include_usage: Bool = False
+
+
+class ContentPart(Fields):
+    IGNORED = frozenset({"prompt_cache_breakpoint"})
+
+    @abstractmethod
+    def part(self) -> items.Part: ...
+
+
+class TextPart(ContentPart):
+    IGNORED = ContentPart.IGNORED | {"annotations", "logprobs"}
+
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+    def part(self) -> items.Part:
+        return items.TextPart(text=self.text)
+
+
+class RefusalPart(ContentPart):
+    type: Literal["refusal"]
+    refusal: str
+
+    def part(self) -> items.Part:
+        return items.TextPart(text=self.refusal)
+
+
+def content_of(content: str | Sequence[ContentPart]) -> items.Content:
+    return content if isinstance(content, str) else [given.part() for given in content]
 
 
 class Function(Fields, Tool):

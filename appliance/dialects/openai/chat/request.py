@@ -10,6 +10,7 @@ from appliance.dialects.fields import (
     Effort,
     Fields,
     ImageData,
+    Many,
     Refusal,
     TextOr,
     TopLogprobs,
@@ -17,22 +18,24 @@ from appliance.dialects.fields import (
 )
 from appliance.dialects.openai.shared import (
     ACCOUNT_FIELDS,
-    CACHE_HINT,
     NO_MODERATION,
     ByChoiceForm,
+    ContentPart,
     Function,
     Generation,
     Mode,
     PlainFormat,
+    RefusalPart,
     Schema,
     StreamOptions,
+    TextPart,
     ToolChoice,
+    content_of,
     only,
 )
 from appliance.protocol import items
 from appliance.protocol.base import Bool, Int
 from appliance.protocol.requests import (
-    MAX_ITEMS,
     MAX_TOOLS,
     NamedTool,
     OutputFormat,
@@ -45,31 +48,20 @@ _NO_AUDIO = Refusal("the appliance answers in text only", unless=(["text"],))
 _USE_TOOLS = Refusal("use tools, tool_choice and tool_calls, which replaced it", unless=([],))
 
 
-class TextPart(Fields):
-    IGNORED = CACHE_HINT
-
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(Fields):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
 class ImageUrl(Fields):
     IGNORED = frozenset({"detail"})
 
     url: ImageData
 
 
-class ImagePart(Fields):
-    IGNORED = CACHE_HINT
-
+class ImagePart(ContentPart):
     type: Literal["image_url"]
     image_url: Annotated[
         ImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)
     ]
+
+    def part(self) -> items.Part:
+        return items.ImagePart(data=self.image_url.url)
 
 
 Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
@@ -97,7 +89,7 @@ class Message(Fields):
     reasoning_content: str = Field(
         default="", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
 
 
@@ -113,7 +105,7 @@ class NamedFunction(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[NamedFunction]
+    tools: Many[NamedFunction]
 
 
 class AllowedChoice(Fields):
@@ -146,7 +138,7 @@ class ChatBody(Generation):
         "web_search_options": Refusal("the appliance does not search; offer a function that does"),
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_ITEMS)
+    messages: Many[Message] = Field(min_length=1)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         Mode
@@ -200,7 +192,7 @@ def _tools(body: ChatBody) -> tuple[list[Tool], ToolChoice]:
 
 
 def _items(message: Message) -> Iterator[items.Item]:
-    content = _content(message.content) or message.refusal
+    content = content_of(message.content) or message.refusal
     if message.role == "tool":
         yield items.ToolResult(call_id=message.tool_call_id, content=content)
         return
@@ -211,14 +203,3 @@ def _items(message: Message) -> Iterator[items.Item]:
     for call in message.tool_calls:
         function = call.function
         yield items.ToolCall(id=call.id, name=function.name, arguments=function.arguments)
-
-
-def _content(content: str | list[Part]) -> items.Content:
-    if isinstance(content, str):
-        return content
-    return [
-        items.ImagePart(data=part.image_url.url)
-        if isinstance(part, ImagePart)
-        else items.TextPart(text=part.text)
-        for part in content
-    ]

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from appliance.dialects.fields import Fields, ImageData, Refusal, TextOr
+from appliance.dialects.fields import Fields, ImageData, Many, Refusal, TextOr
 from appliance.dialects.openai.responses.tools import full_name, name_fields
-from appliance.dialects.openai.shared import CACHE_HINT
+from appliance.dialects.openai.shared import ContentPart, RefusalPart, TextPart, content_of
 from appliance.protocol import items
 from appliance.protocol.base import JsonObject
 from appliance.protocol.errors import Problem
@@ -18,24 +18,15 @@ _BOOKKEEPING = frozenset({"id", "status"})
 _ITEM_ID = re.compile(r"[a-z]+_([0-9A-Z]{26})_([0-9]{1,9})")
 
 
-class TextPart(Fields):
-    IGNORED = CACHE_HINT | {"annotations", "logprobs"}
-
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-class RefusalPart(Fields):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-class ImagePart(Fields):
-    IGNORED = CACHE_HINT | {"detail"}
+class ImagePart(ContentPart):
+    IGNORED = ContentPart.IGNORED | {"detail"}
     REFUSED = {"file_id": Refusal("the appliance keeps no files; send image_url as a data URL")}
 
     type: Literal["input_image"]
     image_url: ImageData
+
+    def part(self) -> items.Part:
+        return items.ImagePart(data=self.image_url)
 
 
 Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
@@ -54,8 +45,8 @@ class Reasoning(Fields):
     IGNORED = _BOOKKEEPING | {"encrypted_content"}
 
     type: Literal["reasoning"]
-    content: list[TextPart] = Field(default_factory=list)
-    summary: list[TextPart] = Field(default_factory=list)
+    content: Many[TextPart] = Field(default_factory=list)
+    summary: Many[TextPart] = Field(default_factory=list)
 
 
 class FunctionCall(Fields):
@@ -109,7 +100,7 @@ def to_items(given: list[InputItem], stored: Mapping[str, Response]) -> Iterator
     for item in given:
         match item:
             case Message():
-                yield items.Message(role=item.role, content=_content(item.content))
+                yield items.Message(role=item.role, content=content_of(item.content))
             case Reasoning():
                 if text := "".join(part.text for part in item.content or item.summary):
                     yield items.Reasoning(text=text)
@@ -117,7 +108,7 @@ def to_items(given: list[InputItem], stored: Mapping[str, Response]) -> Iterator
                 name = full_name(item.namespace, item.name)
                 yield items.ToolCall(id=item.call_id, name=name, arguments=item.arguments)
             case FunctionOutput():
-                yield items.ToolResult(call_id=item.call_id, content=_content(item.output))
+                yield items.ToolResult(call_id=item.call_id, content=content_of(item.output))
             case Reference():
                 response_id, index = item.place()
                 if index >= len(stored[response_id].output):
@@ -128,17 +119,6 @@ def to_items(given: list[InputItem], stored: Mapping[str, Response]) -> Iterator
 def _no_such_item() -> Problem:
     detail = "An item_reference names no item of a stored response. Send the item itself."
     return Problem("not_found", detail, param="input")
-
-
-def _content(content: str | list[Part]) -> items.Content:
-    if isinstance(content, str):
-        return content
-    return [
-        items.ImagePart(data=part.image_url)
-        if isinstance(part, ImagePart)
-        else items.TextPart(text=part.text)
-        for part in content
-    ]
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:

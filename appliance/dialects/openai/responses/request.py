@@ -9,6 +9,7 @@ from appliance.dialects.fields import (
     REASONING_BY_EFFORT,
     Effort,
     Fields,
+    Many,
     Refusal,
     TextOr,
     TopLogprobs,
@@ -70,7 +71,7 @@ class ResponseBody(Generation):
     parallel_tool_calls: Bool = True
     text: TextSettings = Field(default_factory=TextSettings)
     reasoning: ReasoningSettings = Field(default_factory=ReasoningSettings)
-    include: list[str] = Field(default_factory=list)
+    include: Many[str] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
     truncation: Truncation | None = None
     store: Bool = True
@@ -80,7 +81,11 @@ class ResponseBody(Generation):
 
     def referenced_responses(self) -> set[str]:
         items = [] if isinstance(self.input, str) else self.input
-        return {item.place()[0] for item in items if isinstance(item, Reference)}
+        places = [item.place() for item in items if isinstance(item, Reference)]
+        # Else a short request could stand for a prompt of any size.
+        if len(set(places)) < len(places):
+            raise unsupported("input", "it refers to one item twice; remove the repeat")
+        return {response_id for response_id, _ in places}
 
 
 class RetrieveQuery(Fields):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from appliance.dialects.fields import Fields, unsupported
+from appliance.dialects.fields import Fields, Many, unsupported
 from appliance.dialects.openai.shared import ByChoiceForm, Function, Mode, ToolChoice, only
 from appliance.protocol.base import JsonObject
 from appliance.protocol.requests import MAX_TOOLS, NamedTool, Tool
@@ -62,7 +62,7 @@ class NamedFunction(Fields):
 class AllowedChoice(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[NamedFunction]
+    tools: Many[NamedFunction]
 
 
 AnyChoice = Annotated[
