@@ -122,6 +122,8 @@ class Settled(Message):
 
     key: str
     stored: bool
+    dropped: list[str]
+    """The keys of those that made room for it."""
 
 
 class Loaded(Message):

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 import msgspec
 
-from appliance.engine.messages import LENGTH, frame
+from appliance.engine.messages import LENGTH, Failed, frame
 from appliance.engine.native.parent import die_with_parent
+from appliance.protocol.errors import Problem
 
 T = TypeVar("T")
 
@@ -38,6 +39,13 @@ class Pipe:
         with self._sending:
             self._outgoing.write(data)
             self._outgoing.flush()
+
+
+def failure(error: Exception, job: int = 0) -> Failed:
+    if isinstance(error, Problem):
+        return Failed.of(error, job)
+    detail = f"The engine failed on this request ({describe(error)}). Please report it."
+    return Failed("internal_error", detail, job=job)
 
 
 def describe(error: BaseException) -> str:

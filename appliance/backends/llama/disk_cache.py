@@ -31,7 +31,7 @@ class DiskCache:
 
     def __init__(self, settings: Settings, vault: Vault) -> None:
         self.limit = int(settings.engine.disk_cache)
-        self._folder = settings.state_dir / "cache"
+        self._folder = settings.cache_dir
         self._seconds = min(settings.engine.disk_cache_days, settings.retention_days) * 86400
         self._vault = vault
 
@@ -63,6 +63,10 @@ class DiskCache:
         draft = Draft(path, self._vault)
         draft.append(msgspec.msgpack.encode(entry))
         return draft
+
+    def missing(self, cache_format: str, entries: list[Saved]) -> list[str]:
+        """The keys of those that are gone."""
+        return [entry.key for entry in entries if not self._path(cache_format, entry).exists()]
 
     def remove(self, cache_format: str, entry: Saved) -> None:
         self._path(cache_format, entry).unlink(missing_ok=True)

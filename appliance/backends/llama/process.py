@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from asyncio.subprocess import PIPE
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self, TypeVar
 
@@ -46,14 +47,14 @@ class Process:
         self._errors = asyncio.create_task(_tail(process.stderr))
 
     @classmethod
-    async def start(cls, module: str) -> Self:
+    async def start(cls, module: str, environment: Mapping[str, str] = {}) -> Self:
         passed = {name: text for name, text in os.environ.items() if name.startswith(_PASSED_ON)}
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", module),
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
-            env=passed | _FIXED,
+            env={**passed, **_FIXED, **environment},
             limit=2 * CHUNK_BYTES,
             start_new_session=True,  # Ctrl-C is for the gateway, which stops workers in order.
         )

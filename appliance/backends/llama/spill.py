@@ -66,8 +66,13 @@ class Spill:
                         await asyncio.to_thread(self._disk.remove, self._format, old)
             except OSError as error:
                 log.info("A conversation was left out of the prompt cache: %s", error)
+            dropped = await asyncio.to_thread(
+                self._disk.missing, self._format, list(self._stored.values())
+            )
         self._offered.pop(entry.key, None)
-        self._process.send(Settled(entry.key, entry.key in self._stored))
+        for key in dropped:
+            self._stored.pop(key, None)
+        self._process.send(Settled(entry.key, entry.key in self._stored, dropped))
 
     async def _write(self, entry: Saved) -> bool:
         draft = await asyncio.to_thread(self._disk.create, self._format, entry)

@@ -55,6 +55,13 @@ def build() -> str:
     return f"{llama_cpp.__version__} {llama_cpp.llama_print_system_info().decode()}"
 
 
+def gpu_backends() -> list[str]:
+    """Those that this build has, whether or not their drivers load."""
+    folder = Path(bindings._base_path)
+    names = ("CUDA", "Vulkan", "HIP", "SYCL", "Metal")
+    return [name for name in names if any(folder.glob(f"libggml-{name.lower()}.*"))]
+
+
 def gpus() -> dict[int, Gpu]:
     """By their handles. Integrated ones count only where there is no other."""
     start()

@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +12,8 @@ import llama_cpp
 from appliance.engine.native import library
 from appliance.engine.native.library import function
 from appliance.engine.native.vocabulary import Vocabulary
+from appliance.engine.offload import EXPERT_TENSORS, Offload
 from appliance.protocol.errors import Problem
-
-EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
-
-
-@dataclass(frozen=True)
-class Offload:
-    """What goes to the GPUs: the last layers, of which the output counts as one."""
-
-    layers: dict[int, int] = field(default_factory=dict)
-    """How many each GPU takes, by its handle, in the order of the layers."""
-    experts_from: int = 0
-    """The experts of the layers before this one stay in main memory."""
 
 
 class Model:
@@ -92,6 +80,10 @@ class Model:
             self._text(key, index): self._text(value, index)
             for index in range(llama_cpp.llama_model_meta_count(self.pointer))
         }
+
+    def described(self, key: str) -> str | None:
+        """A value that the file keeps under its architecture's name."""
+        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
 
     def _text(self, read: Callable[..., int], index: int) -> str:
         buffer = ctypes.create_string_buffer(read(self.pointer, index, None, 0) + 1)

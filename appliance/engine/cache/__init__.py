@@ -1,0 +1,1 @@
+"""What has been computed already: in the KV cache, parked in main memory, or on disk."""

@@ -1,0 +1,71 @@
+"""What the cache does while nothing runs: copying out, writing to disk, reading back."""
+
+import time
+
+from appliance.engine.cache.live import Cache
+from appliance.engine.messages import Chunk, Saved
+
+# A conversation that has rested this long goes to the disk. Its next turn would replace it.
+_REST_SECONDS = 30
+# Copying this much holds up an arriving request for some milliseconds only.
+_QUICK_COPY = 64 * 2**20
+_MOST_PREFETCHED = 256 * 2**20
+
+
+class Upkeep:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._archive = cache.archive
+        self._prefetch: list[str] = []
+
+    def open(self, entries: list[Saved]) -> None:
+        """The latest conversations are the likeliest to go on, so they are read back unasked."""
+        self._archive.open(entries)
+        room = min(_MOST_PREFETCHED, self._cache.parking.budget // 2)
+        for entry in reversed(entries):
+            room -= entry.size
+            if room >= 0:
+                self._prefetch.append(entry.key)
+
+    def receive(self, chunk: Chunk) -> None:
+        snapshot = self._archive.receive(chunk)
+        if snapshot and self._cache.parking.make_room(snapshot.size):
+            self._cache.parking.snapshots.append(snapshot)
+
+    def work(self) -> float | None:
+        """Do one small thing. Returns the seconds until the next is due, or None for never."""
+        cache, now = self._cache, time.monotonic()
+        waits = []
+        for slot in cache.idle:
+            if slot.parked is None:
+                wait = slot.idle_since + _REST_SECONDS - now
+                if cache.memory.crowded and cache.memory.size(slot.number) <= _QUICK_COPY:
+                    wait = 0
+                if wait > 0:
+                    waits.append(wait)
+                elif cache.park(slot):
+                    return 0
+        if self._archive.incoming or self._archive.outgoing:
+            return None  # The gateway's next message ends the wait.
+        parked = {snapshot.key for snapshot in cache.parking.snapshots}
+        while self._prefetch:
+            record = self._archive.records.get(self._prefetch.pop(0))
+            if record and record.key not in parked:
+                self._archive.fetch(record)
+                return None
+        for snapshot in filter(self._archive.lacks, cache.parking.snapshots):
+            wait = snapshot.used_at + _REST_SECONDS - now
+            if wait <= 0:
+                self._archive.offer(snapshot)
+                return None
+            waits.append(wait)
+        return min(waits, default=None)
+
+    def save_all(self) -> None:
+        """The latest first, as the gateway may not have time for every one."""
+        cache = self._cache
+        for slot in reversed(cache.idle):
+            if self._archive.wants(slot.contents) and cache.park(slot) and slot.parked:
+                self._archive.offer(slot.parked)
+        for snapshot in sorted(cache.parking.snapshots, key=lambda each: -each.used_at):
+            self._archive.offer(snapshot)

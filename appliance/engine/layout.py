@@ -1,0 +1,110 @@
+"""Chooses a model's context and its place, within the memory that it was granted."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from appliance.engine.hardware import default_threads, why_no_gpu
+from appliance.engine.messages import Gpu, Load
+from appliance.engine.native import library
+from appliance.engine.native.context import Context, Shape
+from appliance.engine.native.model import Model, tensor_sizes
+from appliance.engine.offload import Offload, Weights, fit
+from appliance.engine.scheduling.planner import MOST_ANSWER_TOKENS
+from appliance.protocol.errors import Problem
+
+_MIB = 2**20
+_INTERPRETER = 100 * _MIB
+# For the driver's own pools, which grow after the load.
+_GPU_HEADROOM = 512 * _MIB
+_CONTEXT_STEP = 256
+_LEAST_PARKING = 512 * _MIB
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    offload: Offload
+    device: str
+    memory: int
+    """Bytes of main memory, without `parking`."""
+    gpu_memory: int
+    cache: int
+    parking: int = 0
+
+
+def lay_out(load: Load) -> Layout:
+    """It measures on a model without weights, so nothing is allocated until it is known to fit."""
+    gpus = {} if load.device == "cpu" else library.gpus()
+    if load.device == "gpu" and not gpus:
+        raise Problem("load_failed", why_no_gpu())
+    files = [Path(name) for name in load.files]
+    with Model(files, weightless=True, offload=Offload(dict.fromkeys(gpus, 999))) as model:
+        tensors = tensor_sizes(files)
+        cells = min(load.context, model.trained_context) if load.embeddings else load.context
+        while (layout := _measure(load, model, tensors, cells)).memory > load.memory:
+            if cells <= _CONTEXT_STEP:
+                raise Problem(
+                    "insufficient_memory",
+                    f"The model needs {layout.memory // _MIB} MiB of memory with the smallest "
+                    f"context, and {load.memory // _MIB} MiB can be had. Use a smaller model.",
+                )
+            cells = max(1, cells * 7 // 8 // _CONTEXT_STEP) * _CONTEXT_STEP
+    if load.device == "gpu" and not layout.offload.layers:
+        free = sum(gpu.free for gpu in library.gpus().values()) // _MIB
+        raise Problem(
+            "insufficient_memory",
+            f"Not one layer of the model fits in the GPU's {free} MiB of free memory. Free some, "
+            'lower the model\'s context, or set engine.device = "auto".',
+        )
+    wanted = 0 if load.embeddings else max(_LEAST_PARKING, 2 * layout.cache)
+    return replace(layout, parking=min(wanted, load.memory - layout.memory))
+
+
+def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> Layout:
+    gpus = {} if load.device == "cpu" else library.gpus()
+    shape = _shape(load, model, cells, bool(gpus))
+    context = Context(model, shape)
+    log = "\n".join(context.log)
+    context.close()
+    # The C interface has no call for these sizes.
+    cache = sum(map(_bytes, re.findall(r": size = +([\d.]+) MiB \( *\d+ cells", log)))
+    scratch = dict(re.findall(r"(\S+) compute buffer size = +([\d.]+) MiB", log))
+    on_host = [name for name in scratch if name == "CPU" or name.endswith("_Host")]
+    host_scratch = sum(_bytes(scratch.pop(name)) for name in on_host)
+    # A projector's own scratch is about as large as its weights.
+    projector = 2 * Path(load.projector).stat().st_size if load.projector else 0
+    gpu_extra = max(map(_bytes, scratch.values()), default=0) + projector
+    rooms = {handle: gpu.free - gpu_extra - _GPU_HEADROOM for handle, gpu in gpus.items()}
+    offload = fit(Weights.of(tensors, model.layers), cache, rooms)
+    memory = _INTERPRETER + sum(tensors.values()) + cache + host_scratch
+    if not offload.layers:
+        return Layout(replace(shape, on_gpu=False), Offload(), "CPU", memory + gpu_extra, 0, cache)
+    used: list[Gpu] = [gpus[handle] for handle in offload.layers]
+    gpu_memory = offload.size + gpu_extra * len(used)
+    # The input's table stays behind, even where the output has a copy of it.
+    staying = 0 if "output.weight" in tensors else tensors.get("token_embd.weight", 0)
+    memory += staying - offload.size + (gpu_memory if used[0].integrated else 0)
+    return Layout(shape, offload, ", ".join(gpu.name for gpu in used), memory, gpu_memory, cache)
+
+
+def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
+    threads = load.threads or default_threads()
+    if load.embeddings:  # Every token of a text sees every other, so a text is one step.
+        return Shape(cells, 64, cells, cells, threads, embeddings=True, on_gpu=on_gpu)
+    return Shape(
+        cells,
+        # Each slot has a window or a recurrent state of its own, used or not.
+        slots=8 if model.window or model.recurrent else 32 if on_gpu else 16,
+        batch=512 if on_gpu or load.projector else 256,
+        rows=MOST_ANSWER_TOKENS,
+        threads=threads,
+        kv_type=load.kv_type,
+        # On a CPU it writes answers more slowly. A quantised cache cannot do without it.
+        flash_attention=on_gpu or load.kv_type != "f16",
+        on_gpu=on_gpu,
+    )
+
+
+def _bytes(mebibytes: str) -> int:
+    return int(float(mebibytes) * _MIB)

@@ -1,0 +1,177 @@
+"""A llama.cpp context: one unified KV cache, and the steps that are computed in it."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from appliance.engine.native import library
+from appliance.engine.native.model import Model
+from appliance.protocol.errors import Problem
+
+_KV_TYPES = {
+    "f16": llama_cpp.GGML_TYPE_F16,
+    "q8_0": llama_cpp.GGML_TYPE_Q8_0,
+    "q4_0": llama_cpp.GGML_TYPE_Q4_0,
+}
+_ABORTED = 2
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+# ggml asks after every operation whether to abort. `strlen` answers from a flag of one byte,
+# without the interpreter's lock that a callback in Python would take a thousand times a step.
+_IS_SET = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
+_NEVER = ctypes.cast(None, llama_cpp.ggml_abort_callback)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Shape:
+    cells: int
+    slots: int
+    batch: int
+    rows: int
+    """The most tokens of a step whose logits are wanted."""
+    threads: int
+    kv_type: str = "f16"
+    flash_attention: bool = True
+    embeddings: bool = False
+    on_gpu: bool = False
+
+
+class Context:
+    """Only `interrupt` may be called from another thread."""
+
+    def __init__(self, model: Model, shape: Shape) -> None:
+        """Raises `load_failed`."""
+        with library.recorded_log() as self.log:
+            pointer = llama_cpp.llama_init_from_model(model.pointer, _settings(model, shape))
+        if not pointer:
+            raise Problem(
+                "load_failed",
+                f"llama.cpp cannot set up a context of {shape.cells} tokens ({self.log[-1][:300]})."
+                " Lower the model's context, or check its kv_type.",
+            )
+        self.pointer = pointer
+        self.cells = shape.cells
+        self.slots = shape.slots
+        self.batch: int = llama_cpp.llama_n_ubatch(pointer)
+        self.window = model.window
+        self.rewinds = not model.recurrent
+        self.on_gpu = shape.on_gpu
+        self.crowded = not shape.flash_attention
+        self._vocabulary_size = model.vocabulary.size
+        self.width: int = llama_cpp.llama_model_n_embd_out(model.pointer)
+        self._memory = llama_cpp.llama_get_memory(pointer)
+        self._batch = llama_cpp.llama_batch_ext_init(pointer)
+        self._position = ctypes.pointer(llama_cpp.llama_pos())
+        self._interruption = ctypes.create_string_buffer(2)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_ext_free(self._batch)
+        llama_cpp.llama_free(self.pointer)
+
+    def add(self, slot: int, position: int, tokens: Sequence[int], outputs: int) -> int:
+        """Put tokens in the next step, with output for the last few. Returns the last one's row."""
+        row = -1
+        for index, token in enumerate(tokens):
+            row = llama_cpp.llama_batch_ext_add_token(self._batch, slot, token)
+            if row < 0:
+                raise RuntimeError(f"llama.cpp refused a token with status {row}")
+            self._position[0] = position + index
+            llama_cpp.llama_batch_ext_set_pos(self._batch, row, self._position)
+            if index >= len(tokens) - outputs:
+                llama_cpp.llama_batch_ext_set_output_logits(self._batch, row, True)
+        return row
+
+    def compute(self, interruptible: bool = False) -> bool:
+        """Returns False if it was interrupted, in which case the step has left no trace."""
+        # A recurrent state is updated in place, so half a step would ruin it.
+        interruptible = interruptible and self.rewinds and not self.on_gpu
+        if interruptible:
+            self._abort_when(_IS_SET)
+        status = llama_cpp.llama_process(
+            self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
+        )
+        llama_cpp.llama_synchronize(self.pointer)
+        llama_cpp.llama_batch_ext_clear(self._batch)
+        if interruptible:
+            self._abort_when(_NEVER)
+        if status not in (0, _ABORTED):
+            raise RuntimeError(f"a step failed with status {status}")
+        return status != _ABORTED
+
+    def interrupt(self, wanted: bool = True) -> None:
+        """Holds for every interruptible step until it is called off."""
+        self._interruption[0] = wanted
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """A view, good until the next step."""
+        return _floats(llama_cpp.llama_get_logits_ith(self.pointer, row), self._vocabulary_size)
+
+    def embedding(self, slot: int) -> NDArray[np.float32]:
+        return _floats(llama_cpp.llama_get_embeddings_seq(self.pointer, slot), self.width)
+
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, False)
+
+    def positions(self, slot: int) -> range:
+        first = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        return range(max(first, 0), llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1)
+
+    def share(self, source: int, target: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def trim(self, slot: int, position: int) -> bool:
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, position or -1, -1))
+
+    def size(self, slot: int, partial: bool = False) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, partial * _PARTIAL))
+
+    def save(self, slot: int, partial: bool = False) -> memoryview:
+        state = np.empty(self.size(slot, partial), np.uint8).data
+        llama_cpp.llama_state_seq_get_data_ext(
+            self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
+        )
+        return state
+
+    def load(self, slot: int, state: memoryview, partial: bool = False) -> bool:
+        read = llama_cpp.llama_state_seq_set_data_ext(
+            self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
+        )
+        return bool(read)
+
+    def _abort_when(self, test: llama_cpp.ggml_abort_callback) -> None:
+        llama_cpp.llama_set_abort_callback(self.pointer, test, self._interruption)
+
+
+def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx = shape.cells
+    # A step is never split, so an interrupted or rejected one can be taken back whole.
+    settings.n_batch = settings.n_ubatch = shape.batch
+    settings.n_outputs_max = shape.rows
+    settings.n_seq_max = shape.slots
+    settings.n_threads = settings.n_threads_batch = shape.threads
+    settings.kv_unified = True
+    settings.swa_full = False
+    settings.no_perf = True
+    settings.type_k = settings.type_v = _KV_TYPES[shape.kv_type]
+    settings.flash_attn_type = (
+        llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
+        if shape.flash_attention
+        else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    )
+    settings.embeddings = shape.embeddings
+    if shape.embeddings and model.described("pooling_type") in (None, "0"):
+        settings.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_MEAN
+    return settings
+
+
+def _floats(pointer: "ctypes._Pointer[ctypes.c_float]", count: int) -> NDArray[np.float32]:
+    array = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(array, np.float32)
+
+
+def _bytes(state: memoryview) -> "ctypes._Pointer[ctypes.c_uint8]":
+    return ctypes.pointer(ctypes.c_uint8.from_buffer(state))

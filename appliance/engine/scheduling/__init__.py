@@ -1,0 +1,1 @@
+"""Which tokens are computed next. Plain Python: nothing here touches a model or a tensor."""

@@ -1,0 +1,203 @@
+"""Makes up the next step from the running sequences, by what steps have cost."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from appliance.engine.scheduling.costs import Costs
+from appliance.engine.scheduling.drafts import Drafter
+from appliance.engine.sequence import Sequence, Span
+
+MOST_ANSWER_TOKENS = 64
+"""In one step. It bounds the rows of logits."""
+_DRAFTED_SIZES = (2, 4, 8, 12, 16, 24, 32, 48, MOST_ANSWER_TOKENS)
+_LONGEST_DRAFT = 31
+# Guessing has to beat not guessing by this factor, as both are estimates.
+_MARGIN = 1.1
+# More pending tokens than this are read like a prompt: a resumed answer, or a long forced text.
+_LONGEST_RUN = 16
+# A smaller chunk would spend its time fetching weights, and miss the tiled attention kernel.
+_CHUNK_UNIT = 64
+_CHUNK_SECONDS = 0.25
+_SHARED_CHUNK_SECONDS = 0.12
+# While a long prompt is read, answers get steps of their own for this share of its time.
+_ANSWERS_SHARE = 0.25
+_MOST_OVERTAKEN = 3
+
+
+@dataclass
+class Piece:
+    sequence: Sequence
+    count: int
+    """How many of its pending tokens are computed."""
+    draft: list[int] = field(default_factory=list)
+    """Guesses that follow them, for the model to confirm."""
+
+    @property
+    def size(self) -> int:
+        return self.count + len(self.draft)
+
+
+@dataclass
+class Step:
+    pieces: list[Piece]
+    reads: bool = False
+    """Whether it holds a chunk of a prompt."""
+    image: Span | None = None
+    """If set, the only piece is this image."""
+    interruptible: bool = False
+    """Whether an arrival or a cancellation may cut it short, and so waste it."""
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+
+@dataclass
+class _Turns:
+    drafter: Drafter | None
+    served_at: int = 0
+    overtaken: int = 0
+
+
+class Planner:
+    def __init__(self, costs: Costs, batch: int, drafts: bool) -> None:
+        """`batch` is the most tokens in a step."""
+        self._costs = costs
+        self._batch = batch
+        self._drafts = drafts
+        self._turns: dict[Sequence, _Turns] = {}
+        self._read_at: dict[str, int] = {}
+        self._clock = 0
+        self._answers_credit = 0.0
+        self._interrupted = False
+
+    def forget(self, sequence: Sequence) -> None:
+        self._turns.pop(sequence, None)
+
+    def plan(self, running: list[Sequence], spare: int, depth: int) -> Step:
+        """`running` is in order of arrival. `spare` cells are free once all pending are taken."""
+        readers: list[Sequence] = []
+        writers: list[Sequence] = []
+        for each in running:
+            if each not in self._turns:
+                self._turns[each] = _Turns(Drafter(each.tokens) if self._drafts else None)
+            reads = each.computed < each.prompt_length or each.pending > _LONGEST_RUN
+            (readers if reads else writers).append(each)
+        if readers:
+            step = self._read(readers, writers)
+            first = step.pieces[0]
+            if not writers or self._answers_credit <= 0 or first.count == first.sequence.pending:
+                return step
+        return self._write(writers, spare, depth)
+
+    def note(self, step: Step, depth: int, seconds: float) -> None:
+        """A step has run to its end."""
+        self._clock += 1
+        self._interrupted = False
+        first = step.pieces[0].sequence
+        if step.reads:
+            self._read_at[first.owner] = self._clock
+            self._answers_credit = _ANSWERS_SHARE * seconds
+            for sequence, turns in self._turns.items():
+                turns.overtaken += sequence.owner == first.owner
+            if step.size >= _CHUNK_UNIT // 2 and not step.image:
+                self._costs.note_chunk(step.size, seconds)
+        else:
+            self._answers_credit -= seconds
+            self._costs.note_step(step.size, depth, seconds)
+        for piece in step.pieces:
+            turns = self._turns[piece.sequence]
+            turns.served_at, turns.overtaken = self._clock, 0
+
+    def note_interruption(self) -> None:
+        """The next step runs to its end, so that a stream of arrivals cannot starve a prompt."""
+        self._interrupted = True
+
+    def _read(self, readers: list[Sequence], writers: list[Sequence]) -> Step:
+        """Devices take turns. A device's shortest prompt goes first, but not for ever."""
+        first = min(
+            readers,
+            key=lambda each: (
+                self._read_at.get(each.owner, 0),
+                0 if self._turns[each].overtaken >= _MOST_OVERTAKEN else _distance(each),
+            ),
+        )
+        image = first.image_ahead()
+        if image and image.start == first.computed:
+            return Step([Piece(first, image.cells)], reads=True, image=image)
+        # One token of each answer rides along, at a fraction of the cost of a step of its own.
+        riders = [Piece(writer, 1) for writer in writers]
+        seconds = _SHARED_CHUNK_SECONDS if writers else _CHUNK_SECONDS
+        units = max(1, round(seconds / self._costs.prompt_token / _CHUNK_UNIT))
+        size = min(units * _CHUNK_UNIT + len(riders), self._batch)
+        distance = _distance(first)
+        room = size - len(riders)
+        if distance <= min(room + _CHUNK_UNIT // 2, self._batch - len(riders)):
+            room = max(room, distance)  # A small remainder would cost a step of its own.
+        pieces = [Piece(first, min(room, distance))]
+        room -= pieces[0].count
+        for other in sorted(readers, key=_distance):
+            if other is not first and 0 < _distance(other) == other.pending <= room:
+                pieces.append(Piece(other, other.pending))
+                room -= other.pending
+        lengthy = pieces[0].count >= _CHUNK_UNIT
+        interruptible = lengthy and not writers and not self._interrupted
+        return Step(pieces + riders, reads=True, interruptible=interruptible)
+
+    def _write(self, writers: list[Sequence], spare: int, depth: int) -> Step:
+        """All of them in one step, or one at a time: whichever gives more tokens a second."""
+        drafts = {writer: self._draft(writer, spare) for writer in writers}
+        together, tokens, seconds = self._best(drafts, spare, depth)
+        if len(writers) == 1:
+            return together
+        alone = {each: self._best({each: drafts[each]}, spare, depth) for each in writers}
+        tokens_alone = sum(option[1] for option in alone.values())
+        seconds_alone = sum(option[2] for option in alone.values())
+        if tokens / seconds >= tokens_alone / seconds_alone:
+            return together
+        return alone[min(writers, key=lambda each: self._turns[each].served_at)][0]
+
+    def _draft(self, writer: Sequence, spare: int) -> list[tuple[int, float]]:
+        drafter = self._turns[writer].drafter
+        most = min(_LONGEST_DRAFT, spare, writer.limit - len(writer.tokens) - 1)
+        return drafter.draft(most) if drafter and most > 0 else []
+
+    def _best(
+        self, drafts: dict[Sequence, list[tuple[int, float]]], spare: int, depth: int
+    ) -> tuple[Step, float, float]:
+        """The fastest step in which each takes part, the tokens expected of it, and its seconds.
+
+        Beyond one token each, it may take forced tokens, which are certain, and then guesses.
+        """
+        extras: list[tuple[float, Sequence, int | None]] = []
+        for writer in drafts:
+            extras += [(1.0, writer, None)] * (writer.pending - 1)
+        least = len(drafts)
+        certain = min(least + len(extras), MOST_ANSWER_TOKENS)
+        guesses = [(p, writer, token) for writer, draft in drafts.items() for token, p in draft]
+        extras += sorted(guesses, key=lambda guess: -guess[0])[:spare]
+        expected = list(accumulate((extra[0] for extra in extras), initial=float(least)))
+
+        def rate(size: int) -> float:
+            margin = _MARGIN if size > certain else 1
+            return expected[size - least] / self._costs.step(size, depth) / margin
+
+        sizes = [size for size in _DRAFTED_SIZES if certain < size <= least + len(extras)]
+        size = max((certain, least, *sizes), key=rate) if extras else least
+        pieces = {writer: Piece(writer, 1) for writer in drafts}
+        for _, writer, token in extras[: size - least]:
+            if token is None:
+                pieces[writer].count += 1
+            else:
+                pieces[writer].draft.append(token)
+        return Step(list(pieces.values())), expected[size - least], self._costs.step(size, depth)
+
+
+def _distance(reader: Sequence) -> int:
+    """The tokens up to its next stop, its next image or its end. At an image, that image's."""
+    ends = [len(reader.tokens), *(stop for stop in reader.stops if stop > reader.computed)]
+    if image := reader.image_ahead():
+        if image.start == reader.computed:
+            return image.cells
+        ends.append(image.start)
+    return min(ends) - reader.computed
