@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.engine.output.calls import Call
-from appliance.engine.output.constraint import Constraint
 from appliance.engine.output.demands import Rulebook
 from appliance.engine.output.parser import Parser
 from appliance.engine.output.pieces import Piece, Thought
@@ -41,7 +40,7 @@ class Answer:
         self._parser = parser
         self._stops = StopStrings(request.stop_strings)
         self._rulebook = rulebook
-        self._constraint = Constraint(rulebook.matcher) if rulebook else None
+        self._constraint = rulebook.constraint() if rulebook else None
         self._parallel = request.parallel_tool_calls
         self._text: list[str] = []
         self._called = False

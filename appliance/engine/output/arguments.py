@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from appliance.engine.output.lark import NOTHING, Rules, either, literal
+from appliance.engine.output.lark import NOTHING, Rules, either
 from appliance.engine.output.relaxing import standalone
 from appliance.engine.output.shapes import branches, choices_of, type_of, types_of
 from appliance.engine.output.syntax import Calls, Pythonic, Quoted, Tagged
@@ -20,17 +20,21 @@ class ArgumentRules:
 
     def __init__(self, rules: Rules, root: JsonObject) -> None:
         self._rules = rules
+        self._literal = rules.literal
         self._root = root
         self._quoted_rules: dict[str, str] = {}
+        self._unwritten: list[tuple[str, Any]] = []
 
     def arguments(self, form: Calls) -> str:
         match form.arguments:
             case Tagged() as tags:
                 return self._objects(lambda key, value: self._tagged(tags, key, value), "")
             case Pythonic():
-                return self._objects(lambda key, value: f'{_key(key)} "=" {self.json(value)}', ", ")
+                return self._objects(
+                    lambda key, value: f'{self._key(key)} "=" {self.json(value)}', ", "
+                )
             case Quoted(quote):
-                return self._quoted(quote, self._root)
+                return self._all_quoted(quote)
             case _:
                 return self.json(self._root)
 
@@ -46,7 +50,7 @@ class ArgumentRules:
         self, shape: JsonObject, member: Callable[[str | None, Any], str], separator: str
     ) -> str:
         """The properties in their order. `member` gets None for a key of the model's choice."""
-        comma = literal(separator)
+        comma = self._literal(separator)
         first = later = NOTHING
         others = shape.get("additionalProperties", True)
         if others is not False:
@@ -71,28 +75,36 @@ class ArgumentRules:
         end = tags.padding + tags.close
         options = []
         for kind, shape in self._kinds(schema):
-            opener = literal(after.replace("{kind}", tags.kinds.get(kind, "")) + tags.padding)
+            opener = self._literal(after.replace("{kind}", tags.kinds.get(kind, "")) + tags.padding)
             if kind == "string":
                 options.append(f"{opener} {self._text(shape, tags.padding, tags.close)}")
             else:
-                options.append(f"{opener} {self.json(shape)} {literal(end)}")
-        return f"{literal(before)} {_key(written)} {either(options)} {literal(tags.gap)}"
+                options.append(f"{opener} {self.json(shape)} {self._literal(end)}")
+        parts = self._literal(before), self._key(written), either(options), self._literal(tags.gap)
+        return " ".join(parts)
 
-    def _quoted(self, quote: str, schema: Any) -> str:
-        # Named before it is written, since a schema may contain itself.
-        identity = json.dumps(schema)
-        if identity not in self._quoted_rules:
-            name = self._quoted_rules[identity] = self._rules.new_name()
+    def _all_quoted(self, quote: str) -> str:
+        top = self._quoted(self._root)
+        while self._unwritten:
+            name, schema = self._unwritten.pop()
             options = (self._quoted_kind(quote, *kind) for kind in self._kinds(schema))
             self._rules.define(name, either(options))
+        return top
+
+    def _quoted(self, schema: Any) -> str:
+        """A rule is named now and written later, since a schema may contain itself."""
+        identity = json.dumps(schema)
+        if identity not in self._quoted_rules:
+            self._quoted_rules[identity] = self._rules.new_name()
+            self._unwritten.append((self._quoted_rules[identity], schema))
         return self._quoted_rules[identity]
 
     def _quoted_kind(self, quote: str, kind: str, shape: JsonObject) -> str:
         def member(key: str | None, value: Any) -> str:
-            return f'{_key(key)} ":" {self._quoted(quote, value)}'
+            return f'{self._key(key)} ":" {self._quoted(value)}'
 
         if kind == "string":
-            return f"{literal(quote)} {self._text(shape, '', quote)}"
+            return f"{self._literal(quote)} {self._text(shape, '', quote)}"
         if kind == "object":
             properties = sorted(shape.get("properties", {}).items(), key=lambda p: p[0].lower())
             members = self._members({**shape, "properties": dict(properties)}, member, ",")
@@ -101,10 +113,10 @@ class ArgumentRules:
             return self.json(shape)
         items = shape.get("items", True)
         if leading := shape.get("prefixItems", items if isinstance(items, list) else None):
-            listed = ' "," '.join(self._quoted(quote, item) for item in leading)
+            listed = ' "," '.join(self._quoted(item) for item in leading)
             return f'"[" {listed} "]"'
         least, most = int(shape.get("minItems", 0)), shape.get("maxItems")
-        item = self._quoted(quote, items)
+        item = self._quoted(items)
         more = f"{max(least - 1, 0)},{'' if most is None else max(int(most) - 1, 0)}"
         others = "" if most == 1 else f'("," {item}){{{more}}}'
         return '"[" "]"' if most == 0 else f'"[" ({item} {others}){"" if least else "?"} "]"'
@@ -124,7 +136,7 @@ class ArgumentRules:
         """An unescaped string and the marker after it."""
         if choices := choices_of(shape):
             texts = (choice for choice in choices if type_of(choice) == "string")
-            return f"{either(map(literal, texts))} {literal(padding + close)}"
+            return f"{either(map(self._literal, texts))} {self._literal(padding + close)}"
         limits = []
         if shape.keys() & {"minLength", "maxLength"}:
             least, most = int(shape.get("minLength", 0)), shape.get("maxLength")
@@ -136,6 +148,5 @@ class ArgumentRules:
             return self._rules.up_to(padding + close, " & ".join(limits))
         return self._rules.up_to(close)
 
-
-def _key(key: str | None) -> str:
-    return ANY_KEY if key is None else literal(key)
+    def _key(self, key: str | None) -> str:
+        return ANY_KEY if key is None else self._literal(key)

@@ -1,12 +1,14 @@
 """Holding tokens to a grammar, with llguidance."""
 
 import re
+from itertools import accumulate
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from appliance.engine.native.vocabulary import Vocabulary
+from appliance.engine.output.markers import Markers
 from appliance.protocol.errors import Problem
 
 # Added to the logits: a row for each value of a byte of the mask. Faster than indexing by bits.
@@ -24,15 +26,16 @@ class _Tokens:
     token is chosen. The `hidden` control tokens match no text, so a grammar never allows them.
     """
 
-    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, markers: dict[bytes, int], hidden: frozenset[int]
+    ) -> None:
         self._vocabulary = vocabulary
         self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
         self.special_token_ids = sorted(hidden | vocabulary.end_tokens)
         self.eos_token_id = min(vocabulary.end_tokens)
         self.bos_token_id = vocabulary.bos
-        shown = vocabulary.control_tokens.difference(self.special_token_ids)
-        self._markers = {self.tokens[token]: token for token in shown}
-        longest_first = sorted(self._markers, key=len, reverse=True)
+        self._markers = markers
+        longest_first = sorted(markers, key=len, reverse=True)
         self._marker = re.compile(b"(%b)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
         self._sentinel = len(vocabulary.tokenize(SENTINEL))
         self._bytes = {
@@ -52,42 +55,63 @@ class _Tokens:
         return [self._bytes[byte] for byte in text if byte in self._bytes]
 
 
-def tokenizer_of(vocabulary: Vocabulary, hidden: frozenset[int]) -> LLTokenizer:
-    """Takes about a second for a large vocabulary."""
-    tokens = TokenizerWrapper(_Tokens(vocabulary, hidden))
-    return LLTokenizer(tokens, eos_token=sorted(vocabulary.end_tokens))
+class Lexicon:
+    """A model's tokens, ready for grammars. It takes about a second for a large vocabulary."""
 
+    def __init__(
+        self, vocabulary: Vocabulary, markers: frozenset[int], hidden: frozenset[int]
+    ) -> None:
+        self.piece = vocabulary.piece
+        self.markers = {self.piece(token): token for token in markers - vocabulary.end_tokens}
+        self._marker_bytes = Markers(marker.decode("latin-1") for marker in self.markers)
+        tokens = TokenizerWrapper(_Tokens(vocabulary, self.markers, hidden))
+        self._tokenizer = LLTokenizer(tokens, eos_token=sorted(vocabulary.end_tokens))
 
-def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(
-        tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-    )
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        reason = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2][:300]
-        raise Problem(
-            "invalid_schema", f"No output can be held to the schema: {reason}. Change it."
-        )
-    return matcher
+    def compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            reason = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2][:300]
+            detail = f"No output can be held to the schema: {reason}. Change it."
+            raise Problem("invalid_schema", detail)
+        return matcher
+
+    def before_half_marker(self, text: bytes) -> int:
+        """The length of the text, less the start of a marker at its end."""
+        return self._marker_bytes.undecided(text.decode("latin-1"))
 
 
 class Constraint:
-    """One answer's place in a grammar."""
+    """One answer's place in a grammar.
 
-    def __init__(self, compiled: LLMatcher) -> None:
+    Where two markers that begin alike may follow, llguidance takes that beginning for forced text
+    and spells it out, which no model is trained on. So the choice is given back to the model.
+    """
+
+    def __init__(self, compiled: LLMatcher, lexicon: Lexicon) -> None:
         self._matcher = compiled.deep_copy()
+        self._lexicon = lexicon
 
     @property
     def complete(self) -> bool:
         return self._matcher.is_stopped()
 
     def mask(self, logits: NDArray[np.float32]) -> None:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        matcher = self._matcher
+        allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         self._check()
-        logits += BIAS_BY_BYTE.take(allowed, axis=0).ravel()[: len(logits)]
+        bias = BIAS_BY_BYTE.take(allowed, axis=0).ravel()[: len(logits)]
+        if (text := matcher.compute_ff_bytes()) and not self._lexicon.before_half_marker(text):
+            bias[[t for t in self._lexicon.markers.values() if matcher.validate_tokens([t])]] = 0
+        logits += bias
 
     def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        text = self._matcher.compute_ff_bytes()
+        tokens = self._matcher.compute_ff_tokens() if text else []
+        room = self._lexicon.before_half_marker(text)
+        ends = accumulate(len(self._lexicon.piece(token)) for token in tokens)
+        return [token for token, end in zip(tokens, ends, strict=True) if end <= room]
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

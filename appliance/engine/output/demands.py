@@ -4,11 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
-from llguidance import LLTokenizer
 from pydantic_core import from_json
 
 from appliance.engine.output.calls import Call
-from appliance.engine.output.constraint import compile_grammar
+from appliance.engine.output.constraint import Constraint, Lexicon
 from appliance.engine.output.grammar import Turn, grammar_of
 from appliance.engine.output.parser import opened_by
 from appliance.engine.output.relaxing import for_grammar
@@ -77,7 +76,7 @@ class Demands:
 class Rulebook:
     """Compiled demands, which many answers share. Raises `invalid_schema`."""
 
-    def __init__(self, demands: Demands, family: Family, tokenizer: LLTokenizer) -> None:
+    def __init__(self, demands: Demands, family: Family, lexicon: Lexicon) -> None:
         self._must_call = demands.must_call
         self._answer = Schema(json.loads(demands.answer), "format") if demands.answer else None
         self._tools = {
@@ -85,15 +84,15 @@ class Rulebook:
             for name, schema in demands.tools
             if schema
         }
-        turn = Turn(
-            demands.open_reasoning,
-            demands.may_reason,
-            for_grammar(self._answer.root) if self._answer else None,
-            {name: self._arguments(name) for name, _ in demands.tools},
-            demands.must_call,
-            demands.parallel,
-        )
-        self.matcher = compile_grammar(tokenizer, grammar_of(family, turn))
+        self._lexicon = lexicon
+        try:
+            self._compiled = lexicon.compile(grammar_of(family, self._turn(demands, True)))
+        except Problem:
+            # A pattern that llguidance takes alone can be too much for it beside other keywords.
+            self._compiled = lexicon.compile(grammar_of(family, self._turn(demands, False)))
+
+    def constraint(self) -> Constraint:
+        return Constraint(self._compiled, self._lexicon)
 
     def check_call(self, call: Call) -> None:
         if schema := self._tools.get(call.name):
@@ -113,10 +112,20 @@ class Rulebook:
                     "in it, or try another seed.",
                 ) from None
 
-    def _arguments(self, name: str) -> JsonObject:
+    def _turn(self, demands: Demands, keep_patterns: bool) -> Turn:
+        return Turn(
+            demands.open_reasoning,
+            demands.may_reason,
+            for_grammar(self._answer.root, keep_patterns) if self._answer else None,
+            {name: self._arguments(name, keep_patterns) for name, _ in demands.tools},
+            demands.must_call,
+            demands.parallel,
+        )
+
+    def _arguments(self, name: str, keep_patterns: bool) -> JsonObject:
         if name not in self._tools:
             return ANY_OBJECT
-        schema = for_grammar(self._tools[name].root) | ANY_OBJECT
+        schema = for_grammar(self._tools[name].root, keep_patterns) | ANY_OBJECT
         if schema.get("properties") == {} and not schema.get("required"):
             schema.setdefault("additionalProperties", False)
         return schema

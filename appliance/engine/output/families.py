@@ -183,7 +183,13 @@ FAMILIES = (
         (THINK,),
         "\n",
     ),
-    Family("Hermes", ("<tool_call>", r"""arguments\\?["']:"""), (HERMES,), (THINK,), "\n"),
+    Family(
+        "Hermes",
+        ("<tool_call>", r"""arguments\\?["']:""", r"\A(?![\s\S]*<tool_calls>)"),
+        (HERMES,),
+        (THINK,),
+        "\n",
+    ),
     Family("Llama 4", (r"<\|header_start\|>", "tools"), (LLAMA_PYTHON, LLAMA_JSON, *LLAMA_OTHERS)),
     Family(
         "Llama 3",
@@ -210,14 +216,17 @@ PLAIN = replace(GENERAL, reasoning=())
 
 
 def family_of(template: str | None, native_tools: bool = True) -> Family:
-    """Without `native_tools` the prompt asks for calls in the general format."""
+    """Without `native_tools` the prompt asks for calls in the general format.
+
+    A model may still answer in the form that it was trained on, so that is read as well.
+    """
     source = template or ""
     family = next(
         (known for known in FAMILIES if all(re.search(sign, source) for sign in known.signs)),
         GENERAL,
     )
     if not native_tools:
-        family = replace(family, calls=GENERAL.calls)
+        family = replace(family, calls=tuple(dict.fromkeys(GENERAL.calls + family.calls)))
     # A family with framing always reasons, and its templates build their markers from parts.
     if family.framing:
         return family

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from appliance.engine.output.arguments import ArgumentRules
-from appliance.engine.output.lark import ANYTHING, NOTHING, Rules, either, literal, quoted
+from appliance.engine.output.lark import ANYTHING, NOTHING, Rules, either, quoted
 from appliance.engine.output.syntax import Envelope, Family, Pythonic, Reasoning
 from appliance.protocol.base import JsonObject
 
@@ -37,23 +37,25 @@ class _Writer:
         self._form = family.calls[0]
         self._turn = turn
         self._rules = Rules()
+        self._literal = self._rules.literal
 
     def grammar(self) -> str:
         family, turn = self._family, self._turn
         free = turn.answer is None and not turn.must_call and not family.headers
-        gap = '"\\n"? "\\n"?' if family.reasoning and family.padding and not free else NOTHING
+        padded = family.padding and (turn.may_reason or turn.open_reasoning) and not free
+        gap = '"\\n"? "\\n"?' if padded else NOTHING
         reasoning = NOTHING
         if kind := turn.open_reasoning:
-            reasoning = f"{self._rules.up_to(kind.close)} {literal(kind.then)}"
+            reasoning = f"{self._rules.up_to(kind.close)} {self._literal(kind.then)}"
         elif turn.may_reason:
             kind = family.reasoning[0]
             # Beside free text the opener must be part of a lexeme, or the text would swallow it.
             thought = (
                 self._rules.up_to(kind.close, _starting(kind.open))
                 if free
-                else f"{gap} {literal(kind.open)} {self._rules.up_to(kind.close)}"
+                else f"{gap} {self._literal(kind.open)} {self._rules.up_to(kind.close)}"
             )
-            reasoning = f"({thought} {literal(kind.then)})?"
+            reasoning = f"({thought} {self._literal(kind.then)})?"
         return self._rules.grammar(f"{reasoning} {gap} {self._text() if free else self._bound()}")
 
     def _bound(self) -> str:
@@ -61,7 +63,7 @@ class _Writer:
         turn, headers = self._turn, self._family.headers
         options = []
         if not turn.must_call:
-            header = literal(headers.answer if headers else "")
+            header = self._literal(headers.answer if headers else "")
             if turn.answer is None:
                 options.append(f"{header} {ANYTHING}")
             else:
@@ -69,7 +71,7 @@ class _Writer:
                     f"{header} {ArgumentRules(self._rules, turn.answer).json(turn.answer)}"
                 )
         if turn.tools:
-            options.append(f"{literal(self._form.lead)} {self._calls()}")
+            options.append(f"{self._literal(self._form.lead)} {self._calls()}")
         return either(options)
 
     def _text(self) -> str:
@@ -101,20 +103,20 @@ class _Writer:
         if isinstance(form.arguments, Pythonic) or form.arguments == Envelope(listed=True):
             before, between, after = before + "[", ", ", "]" + after
         several = self._turn.parallel and form.separator is not None
-        more = f"({literal(between)} {body})*" if several else ""
-        return f"{literal(before.removeprefix(written))} {body} {more} {literal(after)}"
+        more = f"({self._literal(between)} {body})*" if several else ""
+        return f"{self._literal(before.removeprefix(written))} {body} {more} {self._literal(after)}"
 
     def _call(self, name: str, schema: JsonObject) -> str:
         arguments = ArgumentRules(self._rules, schema).arguments(self._form)
         match self._form.arguments:
             case Envelope(key):
                 head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-                return f'{literal(head)} {arguments} "}}"'
+                return f'{self._literal(head)} {arguments} "}}"'
             case Pythonic():
-                return f'{literal(name + "(")} {arguments} ")"'
-        fields = {"{name}": literal(name), "{number}": "/[0-9]{1,4}/"}
+                return f'{self._literal(name + "(")} {arguments} ")"'
+        fields = {"{name}": self._literal(name), "{number}": "/[0-9]{1,4}/"}
         parts = re.split(r"(\{\w+\})", self._form.head)
-        return " ".join([*(fields.get(part) or literal(part) for part in parts), arguments])
+        return " ".join([*(fields.get(part) or self._literal(part) for part in parts), arguments])
 
 
 def _starting(marker: str) -> str:

@@ -14,11 +14,6 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def literal(text: str) -> str:
-    """A character at a time: the lexer is greedy, and never backs out of a longer marker."""
-    return " ".join(map(quoted, text)) or NOTHING
-
-
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
@@ -36,6 +31,10 @@ class Rules:
             name = self._names[body, options] = self.new_name()
             self.define(name + options, body)
         return self._names[body, options]
+
+    def literal(self, text: str) -> str:
+        """A character at a time: the lexer is greedy, and never backs out of a longer marker."""
+        return self.add(" ".join(self.add(quoted(sign)) for sign in text)) if text else NOTHING
 
     def up_to(self, marker: str, text: str = ANYTHING) -> str:
         """Any `text` up to and with the first `marker`."""

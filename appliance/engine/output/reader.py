@@ -3,11 +3,9 @@
 import threading
 from functools import lru_cache
 
-from llguidance import LLTokenizer
-
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.engine.output.answer import Answer
-from appliance.engine.output.constraint import tokenizer_of
+from appliance.engine.output.constraint import Lexicon
 from appliance.engine.output.demands import Demands, Rulebook, callable_tools
 from appliance.engine.output.families import PLAIN, family_of
 from appliance.engine.output.parser import Parser
@@ -23,22 +21,23 @@ class Reader:
     def __init__(self, vocabulary: Vocabulary, template: str | None, native_tools: bool) -> None:
         self._vocabulary = vocabulary
         self._family = family_of(template, native_tools)
-        markers = "\0".join(self._family.strings).encode()
-        self._hidden = frozenset(
-            token
-            for token in vocabulary.control_tokens
-            if not (piece := vocabulary.piece(token)) or piece not in markers
+        described = "\0".join(self._family.strings).encode()
+        special = vocabulary.control_tokens | vocabulary.user_defined_tokens
+        pieces = {token: vocabulary.piece(token) for token in special}
+        self._markers = frozenset(
+            t for t in special if pieces[t].strip() and pieces[t] in described
         )
-        self._tokenizer: LLTokenizer | None = None
+        self._hidden = vocabulary.control_tokens - self._markers
+        self._lexicon: Lexicon | None = None
         self._building = threading.Lock()
         self._rulebook = lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def prepare(self) -> LLTokenizer:
+    def prepare(self) -> Lexicon:
         """Do the slow part of the first grammar. Call it early, in a thread of its own."""
         with self._building:
-            if self._tokenizer is None:
-                self._tokenizer = tokenizer_of(self._vocabulary, self._hidden)
-            return self._tokenizer
+            if self._lexicon is None:
+                self._lexicon = Lexicon(self._vocabulary, self._markers, self._hidden)
+            return self._lexicon
 
     def start(self, request: ResponseRequest, prompt_tail: str) -> Answer:
         """Raises `invalid_schema` or `unsupported`."""

@@ -12,7 +12,13 @@ from appliance.protocol.base import JsonObject
 from appliance.protocol.errors import Problem
 
 MAX_SCHEMA_CHARACTERS = 256 * 1024
-MAX_DEPTH = 64
+MAX_DEPTH = 48
+# llguidance recurses along references and along properties, and can overflow its stack.
+MAX_REFERENCE_DEPTH = 600
+MAX_PROPERTIES = 1500
+MAX_PATTERNS = 256
+# Bytes for all the compiled patterns, which bounds the time to compile them too.
+PATTERN_MEMORY = 32 * 2**20
 # References can make a short schema apply to one value a vast number of times.
 MAX_APPLICATIONS = 20_000
 MAX_BACKTRACKING = 100_000
@@ -37,7 +43,7 @@ FORMAT_PATTERNS = {
 CLASS_THEN_HYPHEN = re.compile(r"(\\[dsw])-|\\.")
 
 
-def children(node: JsonObject, plain: tuple[str, ...], named: tuple[str, ...]) -> list[JsonObject]:
+def _children(node: JsonObject, plain: tuple[str, ...], named: tuple[str, ...]) -> list[JsonObject]:
     found: list[Any] = []
     for keyword in node.keys() & plain:
         found += value if isinstance(value := node[keyword], list) else [value]
@@ -56,7 +62,11 @@ def nodes(schema: JsonObject, root: JsonObject | None = None) -> Iterator[JsonOb
             if root is not None and isinstance(target := resolve(node.get("$ref"), root), dict):
                 waiting.append(target)
             yield node
-            waiting += children(node, IN_PLACE + NESTED, IN_PLACE_BY_NAME + NESTED_BY_NAME)
+            waiting += _subschemas(node)
+
+
+def _subschemas(node: JsonObject) -> list[JsonObject]:
+    return _children(node, IN_PLACE + NESTED, IN_PLACE_BY_NAME + NESTED_BY_NAME)
 
 
 class Schema:
@@ -74,13 +84,20 @@ class Schema:
         for node in nodes(self.root, self.root):
             self._tidy(node)
             self._count(node, applications, 0)
+        self._measure_depth()
+        self._total(("properties",), MAX_PROPERTIES)
+        self._total(("required",), MAX_PROPERTIES)
+        patterns = self._total(("pattern", "patternProperties"), MAX_PATTERNS)
+        regexes = jsonschema_rs.FancyRegexOptions(
+            backtrack_limit=MAX_BACKTRACKING, size_limit=PATTERN_MEMORY // (patterns + 3)
+        )
         try:
             self._validator = jsonschema_rs.validator_for(
                 self.root,
                 validate_formats=True,
                 offline=True,
                 mask="the value",
-                pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKING),
+                pattern_options=regexes,
             )
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             place = "/".join(map(str, getattr(error, "instance_path", [])))
@@ -115,12 +132,37 @@ class Schema:
         elif str(node.get("format")) in FORMAT_PATTERNS:
             node["pattern"] = FORMAT_PATTERNS[node.pop("format")]
 
+    def _total(self, keywords: tuple[str, ...], limit: int) -> int:
+        found = (node[k] for node in nodes(self.root, self.root) for k in keywords if k in node)
+        total = sum(len(part) if isinstance(part, dict | list) else 1 for part in found)
+        if total > limit:
+            raise self._refusal(f'it has {total} entries of "{keywords[0]}", of {limit} allowed')
+        return total
+
+    def _measure_depth(self) -> None:
+        """No path through the references is longer than all their targets' depths together."""
+        references = {node.get("$ref", "#") for node in nodes(self.root, self.root)}
+        total = 0
+        for reference in references:
+            target = resolve(reference, self.root)
+            level, depth, deepest_reference = [target] if isinstance(target, dict) else [], 0, 0
+            while level:
+                depth += 1
+                if any("$ref" in node for node in level):
+                    deepest_reference = depth
+                level = [child for node in level for child in _subschemas(node)]
+            total += deepest_reference
+            if depth > MAX_DEPTH or total > MAX_REFERENCE_DEPTH:
+                raise self._refusal(
+                    f"it nests more than {MAX_DEPTH} levels, or {MAX_REFERENCE_DEPTH} by references"
+                )
+
     def _count(self, node: JsonObject, known: dict[int, int], depth: int) -> int:
         """How many schemas apply to a value when this one does."""
         if depth > MAX_DEPTH:
             raise self._refusal(f"its references form a circle, or a chain of over {MAX_DEPTH}")
         if id(node) not in known:
-            applied = children(node, IN_PLACE, IN_PLACE_BY_NAME)
+            applied = _children(node, IN_PLACE, IN_PLACE_BY_NAME)
             if isinstance(target := resolve(node.get("$ref"), self.root), dict):
                 applied.append(target)
             known[id(node)] = 1 + sum(self._count(part, known, depth + 1) for part in applied)

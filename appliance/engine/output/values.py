@@ -15,7 +15,9 @@ WORD = re.compile(r"[\w+.-]*")
 BARE_KEY = re.compile(r"[^:,{}\[\]<\n]*")
 BARE_VALUE = re.compile(r"[^,{}\[\]<\n]*")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
+ESCAPE = re.compile(
+    r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)", re.DOTALL
+)
 ESCAPED = dict(zip("nrtbf/\\\"'", "\n\r\t\b\f/\\\"'", strict=True))
 
 JSON_WORDS = {"true": True, "false": False, "null": None}
