@@ -8,6 +8,7 @@ FATAL_STATUS = 78
 
 def main() -> None:
     from appliance.cli.app import app
+    from appliance.cli.output import note
 
     try:
         app(prog_name="lmsp")
@@ -15,8 +16,8 @@ def main() -> None:
         # Imported here because it loads pydantic, which `--help` has no time for.
         from appliance.protocol.errors import Fatal, Problem
 
-        if not isinstance(error, Fatal | Problem):
+        if not isinstance(error, Fatal | Problem | OSError):
             raise
         sys.stdout.flush()
-        print(error, file=sys.stderr)
+        note(str(error))
         sys.exit(FATAL_STATUS if isinstance(error, Fatal) else 1)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from appliance import __version__
+from appliance.cli import bridge, chat, devices, joining, maintenance, models, status, tasks
 
 app = typer.Typer(
     add_completion=False,
@@ -45,3 +46,15 @@ def serve() -> None:
     from appliance.cli import serve
 
     serve.serve()
+
+
+for command in (
+    *(devices.pair, devices.token, devices.devices, devices.revoke),
+    *(models.pull, models.models, models.load, models.unload, models.rm),
+    status.status,
+    *(maintenance.backup, maintenance.restore, maintenance.rotate_key),
+    *(joining.discover, joining.connect, joining.disconnect),
+    *(chat.chat, bridge.bridge),
+):
+    app.command()(command)
+app.add_typer(tasks.tasks, name="tasks")

@@ -1,0 +1,141 @@
+"""Trading a code for a token. The code is a secret too, and goes only where the token would."""
+
+import socket
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+import httpx2
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from appliance.client.description import Found, anonymous, normalise_address, read_document
+from appliance.client.discovery import Search
+from appliance.client.errors import Unreachable, Untrusted, losing_connection, parsed, refusal
+from appliance.client.keyring import Keyring, Pairing
+from appliance.client.trust import Trust
+from appliance.network.issuing import key_fingerprint
+from appliance.protocol.base import validate
+from appliance.protocol.devices import Paired, PairRequest
+from appliance.protocol.errors import Problem
+from appliance.protocol.pairing import PairingLink
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A service that has been sent nothing yet, and the trust that pairing with it would record."""
+
+    service: Found
+    trust: Trust
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the authority that would be pinned. The user must compare it with the box's log."""
+        pem = self.trust.authority
+        return key_fingerprint(x509.load_pem_x509_certificate(pem.encode())) if pem else None
+
+    async def accept(
+        self, code: str, device_name: str | None = None, keyring: Keyring | None = None
+    ) -> Pairing:
+        keyring = keyring or Keyring.default()
+        keyring.prepare()
+        pairing = await self.redeem(code, device_name or socket.gethostname())
+        keyring.save(pairing)
+        return pairing
+
+    async def redeem(self, code: str, device_name: str) -> Pairing:
+        """As `accept`, for a caller that keeps the pairing itself."""
+        url = self.service.description.authentication.pairing_url
+        if url is None:
+            raise Problem("unsupported", f"{self.service.name} does not offer pairing.")
+        body = validate(PairRequest, {"code": code.strip(), "device_name": device_name})
+        async with self.trust.http() as http:
+            with losing_connection():
+                reply = await http.post(
+                    self.service.resolve(url), json=body.model_dump(), timeout=30
+                )
+        if not reply.is_success:
+            raise refusal(reply)
+        paired = parsed(Paired, reply)
+        return Pairing(
+            # Over the proved connection, so unlike the description's it is the service's own word.
+            service_id=paired.service_id,
+            service_name=self.service.name,
+            token=paired.token,
+            device=paired.device,
+            trust=self.trust,
+            last_seen=self.service.address,
+        )
+
+
+async def examine(service: Found) -> Offer:
+    """For pairing with a bare code. Nothing vouches for the result until the user has."""
+    url = service.interface("lmsp")
+    if url.scheme == "https":
+        # A service behind a proxy, or with its owner's certificate, has no authority in use.
+        with suppress(Unreachable):
+            return await _proved(service, Trust.of(url, await _authority(url)))
+    return await _proved(service, Trust.of(url))
+
+
+async def examine_link(link: PairingLink, address: str | None = None) -> Offer:
+    """The service that a link vouches for, at its address or wherever it has gone since."""
+    base = normalise_address(link.base)
+    search = Search(address and normalise_address(address), link.service_id, base)
+    async with aclosing(search.results()) as results:
+        async for service in results:
+            try:
+                return await _held_to(link, httpx2.URL(base), service)
+            except Problem as fault:
+                search.faults.append(fault.detail)
+    faults = " ".join(dict.fromkeys(search.faults))
+    raise Unreachable(f"Cannot find the service of this link, so its code was not sent. {faults}")
+
+
+async def pair(
+    link: str, device_name: str | None = None, keyring: Keyring | None = None
+) -> Pairing:
+    """Pair with the service of a link, and remember it."""
+    invitation = parse_link(link)
+    return await (await examine_link(invitation)).accept(invitation.code, device_name, keyring)
+
+
+def parse_link(link: str) -> PairingLink:
+    try:
+        return PairingLink.parse(link)
+    except ValueError as error:
+        raise Problem(
+            "invalid_request", f"Cannot read the link: {error}. In a shell, put it in quotes."
+        ) from None
+
+
+def bare_fingerprint(typed: str) -> str:
+    return "".join(filter(str.isalnum, typed)).lower()
+
+
+async def _held_to(link: PairingLink, base: httpx2.URL, service: Found) -> Offer:
+    if link.fingerprint is None:
+        return await _proved(service, Trust.of(base))
+    url = service.interface("lmsp")
+    offer = Offer(service, Trust(host=base.host, tls=True, authority=await _authority(url)))
+    if offer.fingerprint != bare_fingerprint(link.fingerprint):
+        raise Untrusted(f"The authority of {service.address} has not the link's fingerprint.")
+    return await _proved(service, offer.trust)
+
+
+async def _proved(service: Found, trust: Trust) -> Offer:
+    await trust.prove(service.interface("lmsp"))
+    return Offer(service, trust)
+
+
+async def _authority(interface: httpx2.URL) -> str:
+    url = interface.join("/authority.crt")
+    async with anonymous() as http:
+        document = await read_document(http, url)
+    try:
+        certificate = x509.load_pem_x509_certificate(document)
+        key_fingerprint(certificate)
+    except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
+        raise Untrusted(f"{url} is not a certificate.") from None
+    # Written out again, so that no second certificate in the file is trusted along with it.
+    return certificate.public_bytes(Encoding.PEM).decode()
