@@ -39,7 +39,7 @@ class Reader:
                 self._lexicon = Lexicon(self._vocabulary, self._markers, self._hidden)
             return self._lexicon
 
-    def start(self, request: ResponseRequest, prompt_tail: str) -> Answer:
+    def start(self, request: ResponseRequest, prompt_tail: str, owner: str = "") -> Answer:
         """Raises `invalid_schema` or `unsupported`."""
         family = PLAIN if request.is_completion else self._family
         demands = Demands.of(request, family, prompt_tail)
@@ -50,10 +50,15 @@ class Reader:
             continued=request.prefill,
             json_answer=request.format.type != "text",
         )
-        rulebook = self._rulebook(demands, family) if demands else None
+        rulebook = self._rulebook(demands, family, owner) if demands else None
         # Whoever writes a raw prompt knows the model's markers, and reads them too.
         hidden = frozenset() if request.raw else self._hidden
         return Answer(request, self._vocabulary, hidden, parser, rulebook)
 
-    def _compile(self, demands: Demands, family: Family) -> Rulebook:
+    def forget(self) -> None:
+        """Erase the schemas that are remembered, whoever sent them."""
+        self._rulebook.cache_clear()
+
+    def _compile(self, demands: Demands, family: Family, _owner: str) -> Rulebook:
+        """Cached by owner too, so that timing tells no device which schemas another has sent."""
         return Rulebook(demands, family, self.prepare())

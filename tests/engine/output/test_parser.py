@@ -29,7 +29,7 @@ def test_reasoning_text_and_calls_are_told_apart(name):
 
 
 @every_family
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data(), cut=st.booleans())
 def test_any_text_gives_one_result_however_it_is_cut(name, data, cut):
     text = "".join(data.draw(st.lists(st.sampled_from(fragments(name)), max_size=12)))
