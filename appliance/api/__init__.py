@@ -7,7 +7,7 @@ from appliance.api.context import call
 from appliance.api.errors import error_reply
 from appliance.api.guard import Guard, LimitedRequest
 from appliance.core import Core
-from appliance.network import Network
+from appliance.network.network import Network
 
 
 def create_app(core: Core, network: Network) -> Guard:

@@ -11,7 +11,8 @@ from quart import Quart, Request
 
 from appliance.core import Core
 from appliance.core.devices import OWNER
-from appliance.network import Network, Visitor
+from appliance.network.network import Network
+from appliance.network.visitors import Visitor
 from appliance.protocol.description import DESCRIPTION_PATH
 from appliance.protocol.devices import Device
 from appliance.protocol.errors import Problem

@@ -66,7 +66,8 @@ class Backend(Protocol):
     def explain_missing(self, name: str) -> Problem | None:
         """Why a name that is not listed may yet be one of this backend's, if it may.
 
-        With `backend_unavailable`, a task waits for the model instead of failing.
+        With `backend_unavailable`, a task waits for the model instead of failing. With a
+        `retry_after` of 0 as well, so does a plain request: the next `refresh` waits for it.
         """
 
     def generate(self, job: Job) -> AsyncGenerator[Batch, None]:

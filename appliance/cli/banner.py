@@ -4,7 +4,8 @@ import logging
 
 from appliance.config import Settings
 from appliance.core.pairing import Code
-from appliance.network import Network, qr
+from appliance.network import qr
+from appliance.network.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ To pair from this machine and ask a first question, paste:
 def show_code(settings: Settings, network: Network, code: Code) -> None:
     link = str(network.pairing_link(code.text))
     if settings.log_format == "json":
-        facts = {"code": code.text, "link": link, "notes": network.notes(), "qr": qr.render(link)}
+        facts = {"code": code.text, "link": link, "notes": network.notes()}
         log.info("pairing code", extra={"facts": facts})
         return
     lines = [

@@ -16,7 +16,7 @@ from appliance.cli.banner import show_code
 from appliance.cli.logs import start_logging
 from appliance.config import Settings, load_settings
 from appliance.core import Core
-from appliance.network import Network
+from appliance.network.network import Network
 from appliance.store import open_store
 
 log = logging.getLogger(__name__)

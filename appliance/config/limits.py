@@ -7,7 +7,7 @@ from appliance.config.section import Section
 
 class Limits(Section):
     body: ByteSize = ByteSize(64 * 2**20)
-    requests_per_device: int = Field(default=256, ge=1)
+    requests_per_device: int = Field(default=1024, ge=1)
     """Requests and tasks that have not ended."""
     storage_per_device: ByteSize = ByteSize(2 * 2**30)
     """Stored responses and tasks."""

@@ -88,8 +88,7 @@ class Core:
         while True:
             try:
                 await self.store.devices.finish_removals()
-                for owner, response_id in await erase_expired(self.store.database):
-                    await self._forget(owner, response_id)
+                await erase_expired(self.store.database)
                 await self.devices.save_last_seen()
                 await self.store.database.compact()
             except Exception as error:

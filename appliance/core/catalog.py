@@ -1,6 +1,7 @@
 """The one list of models, over all backends, and what a name means in it."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from appliance.config import Settings
 from appliance.config.models import ModelSettings
 from appliance.protocol.errors import Problem
 from appliance.protocol.models import Model
+
+# How long a request waits for a model that a backend is about to list.
+_PATIENCE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,15 @@ class Catalog:
     async def resolve(self, name: str) -> Listing:
         if listing := self._find(name):
             return listing
-        await self._refresh()
-        if listing := self._find(name):
-            return listing
-        reasons = (backend.explain_missing(name) for backend in self._backends)
-        raise next(filter(None, reasons), None) or self._not_found(name)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            await self._refresh()
+            if listing := self._find(name):
+                return listing
+            reasons = (backend.explain_missing(name) for backend in self._backends)
+            reason = next(filter(None, reasons), None) or self._not_found(name)
+            if reason.retry_after != 0 or time.monotonic() > deadline:
+                raise reason
 
     async def load(self, name: str, keep_alive: float | None = None) -> Model:
         listing = await self.resolve(name)

@@ -4,7 +4,6 @@ import math
 import sqlite3
 import time
 from dataclasses import dataclass
-from functools import partial
 
 from appliance.store.database import Database
 
@@ -23,20 +22,17 @@ class Retention:
         return math.ceil((time.time() + self.seconds) / step) * step
 
 
-async def erase_expired(database: Database) -> list[tuple[str, str]]:
-    """Returns the owner and id of each turn that was erased."""
-
-    def erase_some(table: str, db: sqlite3.Connection) -> list[tuple[str, str]]:
+async def erase_expired(database: Database) -> None:
+    def erase_some(db: sqlite3.Connection) -> int:
         # A few at a time, so that running tasks get their commits in between.
-        query = (
-            f"DELETE FROM {table} WHERE id IN "
-            f"(SELECT id FROM {table} WHERE expires_at <= ? LIMIT 200) RETURNING owner, id"
+        return sum(
+            db.execute(
+                f"DELETE FROM {table} WHERE id IN "
+                f"(SELECT id FROM {table} WHERE expires_at <= ? LIMIT 200)",
+                (time.time(),),
+            ).rowcount
+            for table in ("turns", "tasks")
         )
-        return db.execute(query, (time.time(),)).fetchall()
 
-    while await database.write(partial(erase_some, "tasks")):
+    while await database.write(erase_some):
         pass
-    erased: list[tuple[str, str]] = []
-    while some := await database.write(partial(erase_some, "turns")):
-        erased += some
-    return erased

@@ -1,4 +1,4 @@
-"""The catalog. A model's id may hold slashes."""
+"""The catalog."""
 
 from appliance.api.context import core
 from appliance.api.lmsp.routing import route
@@ -23,26 +23,26 @@ async def list_models() -> ModelList:
     return ModelList(data=await core().catalog.models())
 
 
-@route("GET /models/<path:model_id>", problems=("model_not_found", "backend_unavailable"))
+@route("GET /models/<model:model_id>", problems=("model_not_found", "backend_unavailable"))
 async def get_model(model_id: str) -> Model:
     """One model, by its id or an alias."""
     return await core().catalog.get(model_id)
 
 
-@route("POST /models/<path:model_id>/load", access="admin", problems=LOAD_PROBLEMS)
+@route("POST /models/<model:model_id>/load", access="admin", problems=LOAD_PROBLEMS)
 async def load_model(model_id: str) -> Model:
     """Load a model. Returns once it is ready."""
     return await core().catalog.load(model_id)
 
 
-@route("POST /models/<path:model_id>/unload", access="admin", problems=LOAD_PROBLEMS)
+@route("POST /models/<model:model_id>/unload", access="admin", problems=LOAD_PROBLEMS)
 async def unload_model(model_id: str) -> Model:
     """Unload a model, once its running requests have ended."""
     return await core().catalog.unload(model_id)
 
 
 @route(
-    "DELETE /models/<path:model_id>",
+    "DELETE /models/<model:model_id>",
     status=204,
     access="admin",
     problems=(

@@ -17,7 +17,7 @@ from appliance.protocol.description import LMSP_VERSION
 from appliance.protocol.errors import STATUS_BY_CODE, ProblemDetails
 from appliance.protocol.events import EVENT
 
-_PATH_PARAMETER = re.compile(r"<(?:path:)?(\w+)>")
+_PATH_PARAMETER = re.compile(r"<(?:model:)?(\w+)>")
 _EVERYWHERE = (
     "host_not_allowed",
     "origin_not_allowed",
@@ -32,6 +32,12 @@ _BY_ACCESS = {
     "admin": ("missing_token", "invalid_token", "admin_required"),
 }
 _WITH_BODY = ("invalid_json", "too_large", "request_timeout")
+# The operations that make something, the parameter that names it elsewhere, and where its id is.
+_CREATORS = {
+    "create_response": ("response_id", "/id"),
+    "create_task": ("task_id", "/id"),
+    "create_device": ("device_id", "/device/id"),
+}
 
 
 class _Schemas(GenerateJsonSchema):
@@ -107,7 +113,9 @@ def _operation(route: Route, schemas: dict[tuple[str, JsonSchemaMode], Any]) -> 
         content["application/json"] = {"schema": schemas[name, "serialization"]}
     if route.media:
         content[route.media] = {"schema": _server_sent_event()} if route.media == SSE else {}
-    success = {"description": HTTPStatus(route.status).phrase, "content": content}
+    success: JsonObject = {"description": HTTPStatus(route.status).phrase, "content": content}
+    if name in _CREATORS:
+        success["links"] = _links(*_CREATORS[name])
     operation: JsonObject = {
         "operationId": name,
         "summary": route.handler.__doc__,
@@ -118,6 +126,12 @@ def _operation(route: Route, schemas: dict[tuple[str, JsonSchemaMode], Any]) -> 
     if body := schemas.get((name, "validation")):
         operation["requestBody"] = {"content": {"application/json": {"schema": body}}}
     return operation
+
+
+def _links(parameter: str, pointer: str) -> JsonObject:
+    users = (route.handler.__name__ for route in ROUTES if f"<{parameter}>" in route.path)
+    parameters = {parameter: f"$response.body#{pointer}"}
+    return {name: {"operationId": name, "parameters": parameters} for name in users}
 
 
 def _server_sent_event() -> JsonObject:

@@ -7,12 +7,23 @@ from typing import Any, Literal, get_type_hints
 
 from pydantic import BaseModel, TypeAdapter
 from quart import Blueprint, Response, request
+from werkzeug.routing import PathConverter
 
 from appliance.api import context
 from appliance.protocol.base import validate
 
 PREFIX = "/lmsp/v1"
 blueprint = Blueprint("lmsp", __name__, url_prefix=PREFIX)
+
+
+class _ModelId(PathConverter):
+    """It may hold slashes, so it must leave the actions that follow it to their own routes."""
+
+    regex = "[^/].*?(?<!/load)(?<!/unload)"
+    part_isolating = False
+
+
+blueprint.record_once(lambda state: state.app.url_map.converters.update(model=_ModelId))
 
 Handler = Callable[..., Awaitable[Any]]
 

@@ -1,0 +1,87 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from appliance.config import load_settings
+from appliance.protocol.errors import Fatal
+
+CLEAN = 'name = "Grenier é"\nport = 1234\n[lan]\nenabled = true\n'
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("LMSP_")]:
+        monkeypatch.delenv(name)
+
+    def load(content, **variables):
+        path = tmp_path / "lmsp.toml"
+        if content is not None:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        for name, value in {"LMSP_CONFIG": str(path), **variables}.items():
+            monkeypatch.setenv(name, value)
+        return load_settings()
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("1234", '"1234"').replace("true", '"true"'),
+        CLEAN.replace("port", "Port").replace("lan", "LAN"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "variables", "named"),
+    [
+        (
+            "[lan]\nenable = true",
+            {},
+            "lan: unknown key 'enable'; the nearest known one is 'enabled'",
+        ),
+        ("prot = 1", {}, "nearest known one is 'port'"),
+        ("[models.a.sampling]\ntemprature = 1", {}, "nearest known one is 'temperature'"),
+        ("port = 1\nPort = 2", {}, "twice"),
+        ("port = 99999", {}, "port"),
+        ("port = \n", {}, "line 1"),
+        (CLEAN.encode("utf-16"), {}, "UTF-8"),
+        (None, {}, "No such file"),
+        ("", {"LMSP_LAN__ENABLE": "1"}, "nearest known one is 'enabled'"),
+        ("", {"LMSP_LAN_ENABLED": "1"}, "unknown key 'lan_enabled'"),
+        ("", {"LMSP_MODELS": "nonsense"}, "JSON"),
+    ],
+)
+def test_a_fault_stops_the_start_and_is_named(load, content, variables, named):
+    with pytest.raises(Fatal, match=named):
+        load(content, **variables)
+
+
+def test_a_folder_in_the_files_place_is_named(load, tmp_path):
+    (tmp_path / "lmsp.toml").mkdir()
+    with pytest.raises(Fatal, match="is a folder"):
+        load(None)
+
+
+def test_variables_win_over_the_file_and_the_file_over_an_images_defaults(load, tmp_path):
+    defaults = tmp_path / "defaults.toml"
+    defaults.write_text('state_dir = "/state"\nname = "image"\nengine.device = "gpu"')
+    settings = load(
+        CLEAN.replace("lan", "LAN"),
+        LMSP_DEFAULTS=str(defaults),
+        LMSP_PORT="99",
+        LMSP_LAN__PORT="100",
+        LMSP_ENGINE__THREADS="3",
+        LMSP_PULL="a/b, c/d",
+        LMSP_PRELOAD='["a/b"]',
+    )
+    assert (settings.state_dir, settings.name, settings.port) == (Path("/state"), "Grenier é", 99)
+    assert (settings.lan.enabled, settings.lan.port) == (True, 100)
+    assert (settings.engine.device, settings.engine.threads) == ("gpu", 3)
+    assert (settings.pull, settings.preload) == (["a/b", "c/d"], ["a/b"])
