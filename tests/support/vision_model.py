@@ -14,7 +14,7 @@ from tests.support.needs import require
 NAME = "smolvlm-256m"
 REPOSITORY = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CONVERTER_NEEDS = ["torch==2.13.0", "transformers", "sentencepiece", "pillow"]
-# The model's own setting cuts every image into 17 tiles of 512 pixels. This makes it one.
+# The model's own setting cuts every image into 17 tiles of 512 pixels. This makes it two.
 LONGEST_EDGE = 512
 
 

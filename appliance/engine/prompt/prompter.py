@@ -39,7 +39,7 @@ class Prompter:
         """Whether tools go in the template's own format, or else in the general one."""
 
     def build(
-        self, request: ResponseRequest, date: datetime, context_length: int, owner: str = ""
+        self, request: ResponseRequest, date: datetime, context_length: int, owner: str
     ) -> Prompt:
         """Raises `Problem`. Text that the same `owner` has sent lately is not tokenised again."""
         try:
@@ -52,9 +52,10 @@ class Prompter:
         except TooLong as excess:
             raise _too_long(request, str(excess), context_length) from None
         except TemplateFailure as failure:
+            cause = without_marks(str(failure)).rstrip(".")
             raise Problem(
                 "template_error",
-                f"The model's chat template failed on this request: {without_marks(str(failure))}. "
+                f"The model's chat template failed on this request: {cause}. "
                 "Change the request, or have the owner set the model's `template_file`.",
             ) from None
         if not prompt.tokens or prompt.tokens[-1] < 0:

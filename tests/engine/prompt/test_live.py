@@ -1,11 +1,15 @@
 """Prompts and images through a live service, with real models."""
 
+import base64
+import io
+import math
+
 import pytest
-from openai import OpenAI
 from PIL import Image, ImageDraw, ImageFont
 
 from tests.engine.prompt.kit import assistant, system, user
 from tests.engine.prompt.pictures import as_a_phone_stores, circle, encoded, image_part
+from tests.support.sdks import openai_client
 from tests.support.service import Service, events, text_in
 from tests.support.vision_model import NAME, vision_model
 
@@ -44,21 +48,33 @@ def test_a_colour_is_named_and_a_follow_up_does_not_read_the_image_again(seeing)
     assert other["usage"]["cached_tokens"] < 16
 
 
-def test_a_phones_rotated_jpeg_is_read_upright_through_the_openai_sdk(seeing):
+def test_a_phones_rotated_jpeg_is_seen_upright_through_the_openai_sdk(seeing):
+    """The model reads a word on its side too, so what tells the two apart is how sure it is."""
     sign = Image.new("RGB", (400, 200), "white")
     ImageDraw.Draw(sign).text((30, 50), "GARDEN", "black", ImageFont.load_default(80))
-    content = [
-        {
-            "type": "image_url",
-            "image_url": {"url": f"data:image/jpeg;base64,{as_a_phone_stores(sign)}"},
-        },
-        {"type": "text", "text": "What is written here?"},
-    ]
-    with OpenAI(base_url=f"{seeing.url}/v1", api_key=seeing.token()) as client:
-        answer = client.chat.completions.create(
-            model=NAME, messages=[user(content)], temperature=0, max_tokens=12
-        )
-    assert "garden" in answer.choices[0].message.content.lower()
+    from_phone = as_a_phone_stores(sign)
+    sideways = Image.open(io.BytesIO(base64.b64decode(from_phone))).convert("RGB")
+    upright = sideways.transpose(Image.Transpose.ROTATE_270)
+    client = openai_client(seeing, seeing.token())
+
+    def odds(data):
+        content = [
+            {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}},
+            {"type": "text", "text": "What is written here?"},
+        ]
+        choice = client.chat.completions.create(
+            model=NAME,
+            messages=[user(content)],
+            temperature=0,
+            max_tokens=8,
+            logprobs=True,
+            top_logprobs=5,
+        ).choices[0]
+        assert "garden" in choice.message.content.lower()
+        return [other.logprob for other in choice.logprobs.content[0].top_logprobs]
+
+    seen = odds(from_phone)
+    assert 3 * math.dist(seen, odds(encoded(upright))) < math.dist(seen, odds(encoded(sideways)))
 
 
 def test_a_damaged_image_is_refused_before_a_stream_starts(seeing):
