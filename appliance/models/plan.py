@@ -157,7 +157,7 @@ def _conversion(
         raise unconvertible(name.repository, "it is quantised for another runtime")
     architecture, tags = _CONVERSIONS[kind]
     if name.tag not in {None, *tags}:
-        offered = " and ".join(tags).upper()
+        offered = " and ".join(map(str.upper, tags))
         raise unconvertible(name.repository, f"the converter makes only {offered}")
     shards = [path for path in weights if path != "model.safetensors"]
     paths = [*filter(_SETTINGS.fullmatch, files), *(weights if len(weights) == 1 else shards)]

@@ -12,8 +12,8 @@ LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def starter():
-    return _pulled(STARTER, "Q8_0")
+def starter(tag="Q8_0"):
+    return _pulled(STARTER, tag)
 
 
 def larger():

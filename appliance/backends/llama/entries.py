@@ -12,10 +12,8 @@ from appliance.models.filenames import family_of, quantization_in
 from appliance.models.volume import File, Found
 from appliance.protocol.models import Model, ModelCapabilities
 
-_WORKING_CONTEXT = 32768
-_EMBEDDING_CONTEXT = 8192
-_WORKER_BYTES = 150 * 2**20
-_BYTES_PER_32_VALUES = {"f16": 64, "q8_0": 34, "q4_0": 18}
+# The worker's own measure may lie a little above the line that inspection drew.
+_SLACK = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,13 @@ class Entry:
     @cached_property
     def demand(self) -> Demand:
         facts, settings = self.facts, self.settings
-        usual = _EMBEDDING_CONTEXT if self.embeds else _WORKING_CONTEXT
-        wanted = settings.context or usual
-        cache = facts.cache_values * _BYTES_PER_32_VALUES[settings.kv_type] // 32
+        # A projector's scratch is about as large as its weights.
+        projector = 2 * self.projector.files[0].size if self.projector else 0
         return Demand(
             model=self.id,
-            fixed=sum(file.size for file in self.files) + _WORKER_BYTES + facts.working_bytes,
-            per_token=cache + facts.working_bytes_per_token,
-            context=min(wanted, facts.context or wanted),
+            fixed=facts.memory + projector + _SLACK,
+            per_token=facts.memory_per_token,
+            context=facts.context,
             exact=settings.context is not None,
             embeds=self.embeds,
             pinned=settings.pin,
@@ -84,7 +81,7 @@ class Entry:
             or (quantization_in(self.found.stem) or "").upper()
             or None,
             context_length=context,
-            trained_context_length=facts.context or None,
+            trained_context_length=facts.trained_context or None,
             embedding_length=facts.width or None,
             capabilities=ModelCapabilities.model_validate(dict.fromkeys(able, True)),
             pinned=self.settings.pin,

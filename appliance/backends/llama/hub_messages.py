@@ -11,7 +11,6 @@ class Resolve(Message):
     name: HubName
     url: str
     token: str | None
-    environment: dict[str, str]
 
 
 class Resolved(Message):

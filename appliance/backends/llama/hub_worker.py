@@ -3,7 +3,6 @@
 Killing it stops a pull at once, and the gateway never grows by the hub's library.
 """
 
-import os
 import time
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ from msgspec.msgpack import Decoder
 from appliance.backends.llama.hub_messages import Download, Downloaded, Progress, Resolve, Resolved
 from appliance.engine.messages import Failed
 from appliance.engine.pipe import Pipe
+from appliance.models.hub import Hub
 from appliance.models.pulled import volume_problem
 from appliance.protocol.errors import Problem
 
@@ -22,9 +22,6 @@ _REPORT_SECONDS = 0.25
 def main() -> None:
     pipe = Pipe()
     order = pipe.receive(Decoder(Resolve))
-    os.environ.update(order.environment)
-    from appliance.models.hub import Hub  # The library reads the environment as it is imported.
-
     reported = 0.0
 
     def report(stage: Literal["downloading", "verifying"], completed: int) -> None:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from appliance import __version__
 from appliance.backends.llama.one_shot import one_shot
+from appliance.config.models import ModelSettings
 from appliance.engine.inspect.messages import Facts, Hash, Hashed, Inspect, Subject
 from appliance.models.pulled import write_durably
 from appliance.models.volume import File
@@ -34,11 +35,17 @@ _RETRY_SECONDS = 300
 class Case:
     files: tuple[File, ...]
     template: str | None
+    settings: ModelSettings
 
     @cached_property
     def key(self) -> str:
-        parts = [*(file.stamp for file in self.files), self.template]
+        stamps = [file.stamp for file in self.files]
+        parts = stamps, self.template, self.settings.context, self.settings.kv_type
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
+
+    def subject(self, *, with_digests: bool) -> Subject:
+        paths, settings = tuple(str(file.path) for file in self.files), self.settings
+        return Subject(paths, self.template, settings.context, settings.kv_type, with_digests)
 
 
 class _Findings(msgspec.Struct):
@@ -105,7 +112,7 @@ class Inspector:
             size = sum(file.size for file in case.files)
             hashed = size <= budget and not self.digest(case.files)
             budget -= size * hashed
-            subjects.append(Subject(tuple(str(f.path) for f in case.files), case.template, hashed))
+            subjects.append(case.subject(with_digests=hashed))
         case = batch[0]
         try:
             async with one_shot(_WORKER, Inspect(subjects)) as worker:

@@ -10,7 +10,6 @@ from pathlib import Path
 from appliance.backends.llama.entries import Entry, with_projectors
 from appliance.backends.llama.inspector import Case, Inspector
 from appliance.config import Settings
-from appliance.config.models import ModelSettings
 from appliance.engine.inspect.messages import Facts
 from appliance.models.pulled import PulledModels, volume_problem
 from appliance.models.volume import File, Found, scan
@@ -22,7 +21,6 @@ _REST_FACTOR = 300  # A large or slow folder is looked at more rarely, to keep a
 @dataclass(frozen=True)
 class _Sighting:
     found: Found
-    settings: ModelSettings
     case: Case
 
 
@@ -76,7 +74,7 @@ class Library:
         return any(
             wanted == known.lower()
             for seen in self._pending
-            for known in (*seen.found.names, *seen.settings.aliases)
+            for known in (*seen.found.names, *seen.case.settings.aliases)
         )
 
     async def change(self, change: Callable[[], None]) -> None:
@@ -127,7 +125,7 @@ class Library:
                 except (OSError, UnicodeError) as error:
                     cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
                     found = replace(found, fault=f"Cannot read its template_file, {path}: {cause}.")
-            sightings.append(_Sighting(found, settings, Case(found.files, template)))
+            sightings.append(_Sighting(found, Case(found.files, template, settings)))
         return sightings
 
     def _rebuild(self) -> None:
@@ -142,7 +140,7 @@ class Library:
             found = seen.found
             if facts := Facts(found.fault) if found.fault else self.inspector.facts(seen.case):
                 digest = self.inspector.digest(found.files)
-                entries.append(Entry(found, facts, seen.settings, seen.case.template, digest))
+                entries.append(Entry(found, facts, seen.case.settings, seen.case.template, digest))
                 continue
             self._pending.append(seen)
             if (entry := earlier.get(found.files[0].path)) and entry.id == found.id:

@@ -1,6 +1,6 @@
 """A worker that does one thing and ends."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from msgspec import Struct
@@ -9,8 +9,10 @@ from appliance.backends.llama.process import Process
 
 
 @asynccontextmanager
-async def one_shot(module: str, order: Struct) -> AsyncIterator[Process]:
-    process = await Process.start(module)
+async def one_shot(
+    module: str, order: Struct, environment: Mapping[str, str] = {}
+) -> AsyncIterator[Process]:
+    process = await Process.start(module, environment)
     try:
         process.send(order)
         yield process

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _REPORT_SECONDS = 0.25
 _SILENCE_SECONDS = 600  # Longer than the library's own retries, and the hub's rate limit.
-_NETWORK_VARIABLES = {
+_NETWORK = {
     *("ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"),
     *("SSL_CERT_DIR", "SSL_CERT_FILE", "HF_HUB_DOWNLOAD_TIMEOUT"),
 }
@@ -45,14 +45,10 @@ class Pulls:
 
     async def pull(self, name: str) -> AsyncGenerator[PullProgress | Entry, None]:
         """Yields progress, and last the model."""
-        order = Resolve(
-            parse_name(name, self._hub.url),
-            self._hub.url,
-            self._token(),
-            {key: text for key, text in os.environ.items() if key.upper() in _NETWORK_VARIABLES},
-        )
+        order = Resolve(parse_name(name, self._hub.url), self._hub.url, self._token())
+        network = {key: text for key, text in os.environ.items() if key.upper() in _NETWORK}
         yield PullProgress(stage="resolving")
-        async with one_shot("appliance.backends.llama.hub_worker", order) as hub:
+        async with one_shot("appliance.backends.llama.hub_worker", order, network) as hub:
             plan: Plan = (await _next(hub)).plan
             # A second pull of one model watches the first, and takes over if that one stops.
             while progress := self._running.get(plan.key):
@@ -84,7 +80,13 @@ class Pulls:
         if not await asyncio.to_thread(self._pulled.is_current, plan):
             return False
         entry = await self._library.entry_in(self._pulled.folder(plan))
-        return entry is not None and not entry.fault
+        if entry is None or entry.fault:
+            return False
+        return all(
+            self._library.inspector.digest([file]) in {None, source.digest}
+            for file in entry.files
+            if (source := plan.files.get(file.path.name)) and source.has_sha256
+        )
 
     async def _fetch(self, hub: Process, plan: Plan) -> AsyncGenerator[PullProgress, None]:
         workspace = self._pulled.workspace(plan)

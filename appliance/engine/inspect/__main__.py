@@ -13,8 +13,8 @@ from appliance.engine.inspect.messages import Hash, Hashed, Inspect
 from appliance.engine.pipe import Pipe
 from appliance.engine.sandbox import confine
 
-# The largest vocabularies take a quarter of this. A file that asks for more is lying.
-_MEMORY_LIMIT = 2 * 2**30
+# No weights are read, so a file that needs more than this is lying.
+_MEMORY_LIMIT = 4 * 2**30
 
 
 def main() -> None:

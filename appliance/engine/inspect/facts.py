@@ -1,4 +1,4 @@
-"""What a model is and can do, from its header, its vocabulary and its chat template."""
+"""What a model is, what it can do and how much memory it takes."""
 
 from collections.abc import Iterator
 from math import prod
@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from appliance.engine.inspect.header import Faulty, Header, read_header
 from appliance.engine.inspect.messages import Facts, Subject
+from appliance.engine.layout import lay_out
+from appliance.engine.messages import Load
 from appliance.engine.native.model import Model
 from appliance.engine.output.families import reasons
 from appliance.engine.prompt import Prompter
@@ -17,8 +19,9 @@ from appliance.protocol.errors import Problem
 
 _QUANTIZATIONS = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 _POOLED = {PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST}
-_STEP_TOKENS = 512
-_FLOAT = 4
+_WORKING_CONTEXT = 32768
+_EMBEDDING_CONTEXT = 8192
+_SMALL_CONTEXT = 256
 
 
 def facts_of(subject: Subject) -> Facts:
@@ -30,9 +33,8 @@ def facts_of(subject: Subject) -> Facts:
         if header.text("general.architecture") == "clip":
             return _projector(header)
         _check_is_model(header, len(paths))
-        facts = _described(header)
         capabilities = frozenset(_capabilities(header, paths, subject.template))
-        return replace(facts, capabilities=capabilities)
+        return _measured(replace(_described(header, subject), capabilities=capabilities), subject)
     except Faulty as fault:
         return Facts(fault=str(fault))
     except Problem as problem:
@@ -70,7 +72,6 @@ def _check_is_model(header: Header, files: int) -> None:
 
 
 def _capabilities(header: Header, paths: list[Path], template: str | None) -> Iterator[str]:
-    # This also proves that llama.cpp knows the architecture and the tokenizer.
     with Model(paths, vocab_only=True) as model:
         if _embeds(header):
             yield "embeddings"
@@ -99,39 +100,39 @@ def _embeds(header: Header) -> bool:
     return False
 
 
-def _described(header: Header) -> Facts:
+def _described(header: Header, subject: Subject) -> Facts:
     architecture = header.text("general.architecture") or ""
-    width = header.number(f"{architecture}.embedding_length")
-    activations = _FLOAT * (8 * width + 3 * header.number(f"{architecture}.feed_forward_length"))
-    logits = _FLOAT * max(header.shapes.get("token_embd.weight", ()), default=0)
-    embeds = _embeds(header)
-    encoder = header.metadata.get(f"{architecture}.attention.causal") is False
+    trained = header.number(f"{architecture}.context_length")
+    wanted = subject.context or (_EMBEDDING_CONTEXT if _embeds(header) else _WORKING_CONTEXT)
     file_type = header.numbers("general.file_type")
     return Facts(
         architecture=architecture[:100],
         name=(header.text("general.name") or "")[:200] or None,
         parameters=min(sum(map(prod, header.shapes.values())), 2**53),
         quantization=_QUANTIZATIONS.get(file_type[0]) if file_type else None,
-        context=header.number(f"{architecture}.context_length"),
-        width=width,
-        cache_values=0 if encoder else min(_cache_values(header, architecture, width), 2**40),
-        working_bytes=0 if embeds else min(_STEP_TOKENS * (activations + logits), 2**40),
-        working_bytes_per_token=activations if embeds else 0,
+        trained_context=trained,
+        width=header.number(f"{architecture}.embedding_length"),
+        context=min(wanted, trained or wanted),
     )
 
 
-def _cache_values(header: Header, architecture: str, width: int) -> int:
-    def number(key: str) -> int:
-        return header.number(f"{architecture}.{key}")
+def _measured(facts: Facts, subject: Subject) -> Facts:
+    """By the worker's own method, which also finds a tensor that is missing or misshapen."""
 
-    heads = number("attention.head_count")
-    if not heads:  # A recurrent model.
-        return 0
-    layers = min(number("block_count") - number("attention.shared_kv_layers"), 2**10)
-    kv_heads = header.numbers(f"{architecture}.attention.head_count_kv") or [heads]
-    all_heads = sum(kv_heads[:layers]) if len(kv_heads) > 1 else kv_heads[0] * layers
-    key = number("attention.key_length") or width // heads
-    value = number("attention.value_length") or width // heads
-    # Latent attention keeps keys alone, and a hybrid model attends only in every nth layer.
-    per_head = key if number("attention.key_length_mla") else key + value
-    return max(0, all_heads * per_head // (number("full_attention_interval") or 1))
+    def memory(context: int) -> int:
+        load = Load(
+            files=list(subject.files),
+            context=context,
+            memory=2**62,
+            embeddings="embeddings" in facts.capabilities,
+            kv_type=subject.kv_type,
+            device="cpu",
+            threads=1,
+        )
+        return lay_out(load).memory
+
+    most = memory(facts.context)
+    if facts.context <= _SMALL_CONTEXT:
+        return replace(facts, memory=most)
+    per_token = max(0, most - memory(_SMALL_CONTEXT)) // (facts.context - _SMALL_CONTEXT)
+    return replace(facts, memory=most - per_token * facts.context, memory_per_token=per_token)

@@ -1,5 +1,7 @@
 """What the gateway asks of the inspecting worker, and the answers. Nothing heavy is imported."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from appliance.engine.messages import Message
@@ -8,8 +10,10 @@ from appliance.engine.messages import Message
 class Subject(Struct, frozen=True):
     files: tuple[str, ...]
     """One GGUF file, or all of its parts in order."""
-    template: str | None = None
+    template: str | None
     """The owner's chat template, which decides the capabilities instead of the file's."""
+    context: int | None
+    kv_type: Literal["f16", "q8_0", "q4_0"]
     with_digests: bool = False
 
 
@@ -37,15 +41,14 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     parameters: int | None = None
     quantization: str | None = None
-    context: int = 0
+    trained_context: int = 0
     width: int = 0
     """The length of a model's embeddings, or of those that a projector makes."""
     capabilities: frozenset[str] = frozenset()
     """Names of fields of `ModelCapabilities`."""
-    cache_values: int = 0
-    """How many numbers the KV cache holds for each token."""
-    working_bytes: int = 0
-    """An estimate of the buffers that a step needs beside the weights and the KV cache."""
-    working_bytes_per_token: int = 0
-    """The same, as far as it grows with the context: an embedder reads a text in one step."""
+    context: int = 0
+    """The tokens that it gets if memory allows."""
+    memory: int = 0
+    """With `memory_per_token`, a line through what a worker takes at 256 tokens and at that."""
+    memory_per_token: int = 0
     digests: tuple[str | None, ...] = ()
