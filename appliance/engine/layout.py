@@ -14,7 +14,9 @@ from appliance.engine.scheduling.planner import MOST_ANSWER_TOKENS
 from appliance.protocol.errors import Problem
 
 _MIB = 2**20
-_INTERPRETER = 100 * _MIB
+_INTERPRETER = 80 * _MIB
+# The vocabulary is held by llama.cpp, and again by the grammar library.
+_VOCABULARY_ENTRY = 600
 # For the driver's own pools, which grow after the load.
 _GPU_HEADROOM = 512 * _MIB
 _CONTEXT_STEP = 256
@@ -77,7 +79,8 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
     gpu_extra = max(map(_bytes, scratch.values()), default=0) + projector
     rooms = {handle: gpu.free - gpu_extra - _GPU_HEADROOM for handle, gpu in gpus.items()}
     offload = fit(Weights.of(tensors, model.layers), cache, rooms)
-    memory = _INTERPRETER + sum(tensors.values()) + cache + host_scratch
+    overhead = _INTERPRETER + _VOCABULARY_ENTRY * model.vocabulary.size
+    memory = overhead + sum(tensors.values()) + cache + host_scratch
     if not offload.layers:
         return Layout(replace(shape, on_gpu=False), Offload(), "CPU", memory + gpu_extra, 0, cache)
     used: list[Gpu] = [gpus[handle] for handle in offload.layers]

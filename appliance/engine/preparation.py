@@ -34,9 +34,14 @@ class Preparer:
             persistent=bool(request.disk_cache),
             images=prompt.images,
         )
-        answer = self.reader.start(request, prompt.tail)
+        answer = self.reader.start(request, prompt.tail, message.owner)
         generation = Generation(
             message.job, sequence, request, prompt, answer, sampler, self.vocabulary
         )
         generation.start(self.fingerprint, message.resume)
         return generation
+
+    def forget(self) -> None:
+        """Erase the texts and the schemas that were remembered from requests."""
+        self.prompter.forget()
+        self.reader.forget()

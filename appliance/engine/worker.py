@@ -39,8 +39,7 @@ def serve(pipe: Pipe, load: Load, protections: list[str]) -> None:
         else:
             preparer = _preparer(load, layout, model, weights)
             planner = Planner(Costs(_warm_up(context)), context.batch, drafts=context.rewinds)
-            forget = preparer.prompter.forget
-            generator = Generator(context, planner, layout.parking, pipe.send, forget)
+            generator = Generator(context, planner, layout.parking, pipe.send, preparer.forget)
             loop = Loop(pipe, Generate, preparer.prepare, generator, context.interrupt)
             threading.Thread(target=preparer.reader.prepare, daemon=True).start()
     except OSError as error:

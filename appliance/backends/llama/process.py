@@ -29,7 +29,6 @@ _FIXED = {
     "PYTHONUTF8": "1",
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would spin beside llama.cpp's.
     "GGML_NO_BACKTRACE": "1",  # It would start a debugger.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Every step walks all of the weights.
 }
 
 

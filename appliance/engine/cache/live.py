@@ -73,14 +73,15 @@ class Cache:
         if isinstance(source, Slot):
             slot = self._branch(source, sequence, contents, length)
         else:
-            if self.memory.crowded:
-                self._evict_parkable()
             slot = Slot(self._free_number(), contents)
+        if self.memory.crowded and not self.busy:
+            self._evict_parkable()
         if isinstance(source, Snapshot):
             source.used_at = time.monotonic()
             self.make_room(len(source.contents.tokens))
             if not self.memory.load(slot.number, source.state):
-                self.parking.drop(lambda parked: parked is source.contents)
+                refused = source.contents
+                self.parking.drop(lambda parked: parked is refused)
                 source = None
         if source and self._rewind(slot, sequence, source.contents, length):
             contents.tokens = sequence.tokens[:length]
@@ -90,6 +91,7 @@ class Cache:
                 contents.logits = source.contents.logits
         else:
             self.memory.trim(slot.number, 0)
+            slot.inherited = {}
         self.busy[sequence] = slot
         sequence.computed = len(contents.tokens)
         if self._checkpointed:
@@ -214,7 +216,8 @@ class Cache:
 
     def _branch_points(self, sequence: Sequence) -> set[int]:
         """Where a later prompt may part from this one: near its end, or where earlier ones did."""
-        earlier = [each.contents for each in (*self._slots, *self.parking.snapshots)]
+        earlier = [slot.contents for slot in self._slots]
+        earlier += (snapshot.contents for snapshot in self.parking.snapshots)
         shared = max(
             common_prefix(sequence.tokens, contents.tokens)
             for contents in earlier

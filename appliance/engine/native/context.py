@@ -90,7 +90,7 @@ class Context:
         interruptible = interruptible and self.rewinds and not self.on_gpu
         if interruptible:
             self._abort_when(_IS_SET)
-        status = llama_cpp.llama_process(
+        status: int = llama_cpp.llama_process(
             self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
         )
         llama_cpp.llama_synchronize(self.pointer)
@@ -103,7 +103,7 @@ class Context:
 
     def interrupt(self, wanted: bool = True) -> None:
         """Holds for every interruptible step until it is called off."""
-        self._interruption[0] = wanted
+        self._interruption[0] = b"\1" if wanted else b"\0"
 
     def logits(self, row: int) -> NDArray[np.float32]:
         """A view, good until the next step."""
@@ -141,12 +141,12 @@ class Context:
         )
         return bool(read)
 
-    def _abort_when(self, test: llama_cpp.ggml_abort_callback) -> None:
+    def _abort_when(self, test: object) -> None:
         llama_cpp.llama_set_abort_callback(self.pointer, test, self._interruption)
 
 
 def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
-    settings = llama_cpp.llama_context_default_params()
+    settings: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     settings.n_ctx = shape.cells
     # A step is never split, so an interrupted or rejected one can be taken back whole.
     settings.n_batch = settings.n_ubatch = shape.batch
@@ -170,7 +170,7 @@ def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
 
 def _floats(pointer: "ctypes._Pointer[ctypes.c_float]", count: int) -> NDArray[np.float32]:
     array = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(array, np.float32)
+    return np.frombuffer(memoryview(array), np.float32)
 
 
 def _bytes(state: memoryview) -> "ctypes._Pointer[ctypes.c_uint8]":

@@ -35,7 +35,7 @@ class Model:
         settings = llama_cpp.llama_model_default_params()
         settings.vocab_only = vocab_only
         settings.no_alloc = weightless
-        # Read, not mapped: memory of our own gets huge pages, and outlives a rewritten file.
+        # Read, not mapped: the file may be rewritten, and a step must never wait for the disk.
         settings.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self._arrays = _place(settings, offload or Offload())
         names = (c_char_p * len(paths))(*map(bytes, paths))

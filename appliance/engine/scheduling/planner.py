@@ -113,15 +113,16 @@ class Planner:
         """The next step runs to its end, so that a stream of arrivals cannot starve a prompt."""
         self._interrupted = True
 
-    def _read(self, readers: list[Sequence], writers: list[Sequence]) -> Step:
-        """Devices take turns. A device's shortest prompt goes first, but not for ever."""
-        first = min(
-            readers,
-            key=lambda each: (
-                self._read_at.get(each.owner, 0),
-                0 if self._turns[each].overtaken >= _MOST_OVERTAKEN else _distance(each),
-            ),
+    def _next_reader(self, readers: list[Sequence]) -> Sequence:
+        """Devices take turns. A device's shortest prompt goes first, at times its oldest."""
+        shortest = min(
+            readers, key=lambda each: (self._read_at.get(each.owner, 0), _distance(each))
         )
+        oldest = next(each for each in readers if each.owner == shortest.owner)
+        return oldest if self._turns[oldest].overtaken >= _MOST_OVERTAKEN else shortest
+
+    def _read(self, readers: list[Sequence], writers: list[Sequence]) -> Step:
+        first = self._next_reader(readers)
         image = first.image_ahead()
         if image and image.start == first.computed:
             return Step([Piece(first, image.cells)], reads=True, image=image)
