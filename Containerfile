@@ -107,7 +107,7 @@ RUN --mount=type=secret,id=authorities,target=/etc/ssl/certs/ca-certificates.crt
 
 
 FROM python AS system-cpu
-ENV DEVICE=auto
+ENV DEVICE=cpu
 
 
 FROM python AS system-vulkan

@@ -3,6 +3,7 @@
 supervisord always exits with 0, cannot log to a socket, and leaves its children behind if killed.
 """
 
+import logging
 import os
 import select
 import signal
@@ -16,23 +17,28 @@ from pathlib import Path
 import psutil
 
 from appliance.cli import FATAL_STATUS
+from appliance.cli.logs import start_logging
 from appliance.cli.supervise.watchdog import CRASH_LOOP_SIGNAL, FATAL_SIGNAL
 from appliance.config import Settings
 from appliance.protocol.errors import Fatal
 
+log = logging.getLogger(__name__)
+
 _STOP_SECONDS = 9
+_CRASH_LOOP_STATUS = 1
 _STATUS_BY_SIGNAL = {
     signal.SIGTERM: 0,
     signal.SIGINT: 0,
     signal.SIGHUP: 0,
     signal.SIGQUIT: 0,
     FATAL_SIGNAL: FATAL_STATUS,
-    CRASH_LOOP_SIGNAL: 1,
+    CRASH_LOOP_SIGNAL: _CRASH_LOOP_STATUS,
 }
 
 
 def supervise(settings: Settings) -> int:
     """Run supervisord until it ends, and return the status to exit with."""
+    start_logging(settings.log_format)
     try:
         scratch = tempfile.TemporaryDirectory(prefix="lmsp-")
     except OSError:
@@ -85,8 +91,11 @@ class _Supervision:
         _kill_session(process.pid)
         relay.join(timeout=0.5)
         if self._status is None:
-            _write(f"supervisord ended unasked, with status {process.returncode}.\n".encode())
+            log.error(f"supervisord ended unasked, with status {process.returncode}.")
             return 1
+        # After a fatal fault nothing is added: the service's own last line gives the reason.
+        if self._status == _CRASH_LOOP_STATUS:
+            log.error("The service keeps ending before it answers. Giving up; the cause is above.")
         return self._status
 
     def _stop(self, number: int, _frame: object) -> None:
@@ -117,12 +126,8 @@ def _kill_session(session: int) -> None:
 
 def _relay(pipe: int) -> None:
     while output := os.read(pipe, 65536):
-        _write(output)
-
-
-def _write(output: bytes) -> None:
-    """The service goes on when nobody reads its log any more."""
-    with suppress(OSError):
-        while output:
-            select.select([], [sys.stdout], [])
-            output = output[os.write(sys.stdout.fileno(), output) :]
+        # The service goes on when nobody reads its log any more.
+        with suppress(OSError):
+            while output:
+                select.select([], [sys.stdout], [])
+                output = output[os.write(sys.stdout.fileno(), output) :]

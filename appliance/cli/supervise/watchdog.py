@@ -7,14 +7,14 @@ import sys
 from contextlib import redirect_stdout
 
 import psutil
-from supervisor import childutils
+from supervisor.childutils import get_headers, listener
 
 from appliance.cli.logs import start_logging
 from appliance.cli.supervise.health import answers
 
 log = logging.getLogger("appliance.watchdog")
 
-# What the watchdog sends to the entry point, which chooses the exit status by it.
+# What the watchdog sends to the entry point, which chooses the exit status and the last line.
 FATAL_SIGNAL = signal.SIGUSR1
 CRASH_LOOP_SIGNAL = signal.SIGUSR2
 
@@ -51,7 +51,6 @@ class Watchdog:
         self._patience, self._silent_ticks = _TICKS_TO_START, 0
         self._failed_starts += 1
         if fatally:
-            # Nothing is logged: the service's own last line gives the reason.
             os.kill(self._entry, FATAL_SIGNAL)
         elif self._failed_starts < _MAX_FAILED_STARTS:
             log.warning("The service ended. Starting it again.")
@@ -59,7 +58,6 @@ class Watchdog:
             self.give_up()
 
     def give_up(self) -> None:
-        log.error("The service keeps ending before it answers. Giving up; the cause is above.")
         os.kill(self._entry, CRASH_LOOP_SIGNAL)
 
     def _kill_service(self) -> None:
@@ -74,15 +72,15 @@ def main() -> None:
         start_logging(os.environ["SUPERVISE_LOG_FORMAT"])
     watchdog = Watchdog()
     while True:
-        headers, payload = childutils.listener.wait()
-        event = childutils.get_headers(payload)
+        headers, payload = listener.wait()
+        event = get_headers(payload)
         if headers["eventname"] == "TICK_5":
             watchdog.tick()
         elif headers["eventname"] == "PROCESS_STATE_FATAL":
             watchdog.give_up()
         elif event["processname"] == "service":
             watchdog.service_ended(fatally=event["expected"] == "1")
-        childutils.listener.ok()
+        listener.ok()
 
 
 if __name__ == "__main__":
