@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -66,41 +67,65 @@ class Connection(TCPServer):
         await self.close_when_idle()
 
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
-        """Run the application, and discard whatever part of the body it leaves unread.
-
-        Hypercorn cannot end a request while its queue of body parts is full.
-        """
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
             return
-        body_ended = asyncio.Event()
-        end_held_back = False
+        exchange = _Exchange(receive, send, self._task_group.spawn)
+        try:
+            await self._application(scope, exchange.receive, exchange.send)
+        except Exception:
+            exchange.discard_body()
+            raise
 
-        async def watching_receive() -> Any:
-            message = await receive()
+
+class _Exchange:
+    """One request and its answer. Whatever part of the body is left unread is discarded.
+
+    Hypercorn cannot end a request while its queue of body parts is full.
+    """
+
+    def __init__(self, receive: Any, send: Any, spawn: Callable[[Any], None]) -> None:
+        self._receive = receive
+        self._send = send
+        self._spawn = spawn
+        self._reading = asyncio.Lock()
+        self._body_ended = asyncio.Event()
+        self._discarding = self._disconnected = False
+
+    async def receive(self) -> Any:
+        message = await self._next()
+        # Quart would keep in memory what nobody is going to read.
+        while self._discarding and message["type"] == "http.request":
+            message = await self._next()
+        return message
+
+    async def _next(self) -> Any:
+        # The application may still be listening while the body is discarded, and it must hear of
+        # the disconnect whichever of the two was handed it.
+        async with self._reading:
+            if self._disconnected:
+                return {"type": "http.disconnect"}
+            message = await self._receive()
+            self._disconnected = message["type"] == "http.disconnect"
             if not message.get("more_body"):
-                body_ended.set()
+                self._body_ended.set()
             return message
 
-        async def holding_send(message: Any) -> None:
-            nonlocal end_held_back
-            is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            end_held_back = is_last and not body_ended.is_set()
-            await send({**message, "more_body": True} if end_held_back else message)
-
-        async def discard() -> None:
-            while not body_ended.is_set():
-                await watching_receive()
-
-        try:
-            await self._application(scope, watching_receive, holding_send)
-        finally:
-            # A task group that is being cancelled takes no new task, and needs none.
-            with suppress(RuntimeError):
-                if not body_ended.is_set():
-                    self._task_group.spawn(discard)
-        if end_held_back:
+    async def send(self, message: Any) -> None:
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if is_last and not self._body_ended.is_set():
+            await self._send({**message, "more_body": True})
+            self.discard_body()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER_SECONDS):
-                    await body_ended.wait()
-            await send({"type": "http.response.body"})
+                    await self._body_ended.wait()
+            message = {"type": "http.response.body"}
+        await self._send(message)
+
+    def discard_body(self) -> None:
+        async def discard() -> None:
+            while not self._body_ended.is_set():
+                await self._next()
+
+        self._discarding = True
+        self._spawn(discard)

@@ -14,7 +14,8 @@ import pytest
 import uvloop
 
 from appliance.config import Settings
-from appliance.network import Network, server
+from appliance.network import server
+from appliance.network.network import Network
 from appliance.protocol.errors import Fatal
 
 
@@ -59,6 +60,8 @@ async def serving(settings):
         await asyncio.sleep(0.01)
         await send({"type": "http.response.start", "status": status, "headers": length})
         await send({"type": "http.response.body", "body": body})
+        # From 0.23 on, Quart returns only once it has heard of the disconnect.
+        assert (await receive())["type"] == "http.disconnect"
 
     await network.open()
     task = asyncio.create_task(network.serve(app, stop))
