@@ -92,6 +92,9 @@ class Cache:
         else:
             self.memory.trim(slot.number, 0)
             slot.inherited = {}
+        # What no other slot shares is its own, or every turn would lengthen the list.
+        shared = {run for other in self._slots for run in (*other.inherited, other.run)}
+        slot.inherited = {run: count for run, count in slot.inherited.items() if run in shared}
         self.busy[sequence] = slot
         sequence.computed = len(contents.tokens)
         if self._checkpointed:
@@ -146,21 +149,19 @@ class Cache:
             slot.inherited, slot.run = {}, object()
         self.extent = unshared
 
-    def park(self, slot: Slot) -> bool:
+    def park(self, slot: Slot) -> Snapshot | None:
         """Copy an idle slot to main memory, unless it is too large."""
-        if slot.parked in self.parking.snapshots:
-            return True
+        if copy := next((each for each in self.parking.snapshots if each.key == slot.parked), None):
+            return copy
         if not self.parking.make_room(self.memory.size(slot.number) + slot.contents.extra_bytes):
-            return False
-        slot.parked = Snapshot(
-            replace(slot.contents),
-            rewind_floor(self.memory, slot.number, once_saved=True),
-            self.memory.save(slot.number),
-            used_at=slot.idle_since,
-            offered=bool(slot.parked and slot.parked.offered),
+            return None
+        floor = rewind_floor(self.memory, slot.number, once_saved=True)
+        copy = Snapshot(
+            replace(slot.contents), floor, self.memory.save(slot.number), used_at=slot.idle_since
         )
-        self.parking.snapshots.append(slot.parked)
-        return True
+        slot.parked = copy.key
+        self.parking.snapshots.append(copy)
+        return copy
 
     def evict(self, slot: Slot) -> None:
         self.park(slot)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from appliance.engine.cache.contents import Contents
-from appliance.engine.cache.parking import Snapshot
 
 
 @dataclass(eq=False)
@@ -18,7 +17,8 @@ class Slot:
     run: object = field(default_factory=object)
     """Stands for the cells that it has added itself."""
     idle_since: float = field(default_factory=time.monotonic)
-    parked: Snapshot | None = None
+    parked: str | None = None
+    """The key of its copy, which may have left main memory since."""
 
     def runs(self, length: int) -> dict[object, int]:
         """The runs that make up its first `length` cells."""

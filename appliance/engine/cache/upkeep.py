@@ -65,7 +65,7 @@ class Upkeep:
         """The latest first, as the gateway may not have time for every one."""
         cache = self._cache
         for slot in reversed(cache.idle):
-            if self._archive.wants(slot.contents) and cache.park(slot) and slot.parked:
-                self._archive.offer(slot.parked)
+            if self._archive.wants(slot.contents) and (snapshot := cache.park(slot)):
+                self._archive.offer(snapshot)
         for snapshot in sorted(cache.parking.snapshots, key=lambda each: -each.used_at):
             self._archive.offer(snapshot)

@@ -15,6 +15,8 @@ _GROWTH = 32
 _WORTH_WAITING = 16
 # One that does not fit lets this many smaller ones pass, and then holds up the queue.
 _MOST_PASSED = 8
+# Looking at a waiting sequence searches the caches, so a long queue is not looked through.
+_MOST_BLOCKED = 16
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Scheduler:
             self._changed = False
             blocked: list[_Ticket] = []
             for sequence in self._queue():
-                if any(ticket.passed >= _MOST_PASSED for ticket in blocked):
+                if len(blocked) >= _MOST_BLOCKED or any(t.passed >= _MOST_PASSED for t in blocked):
                     break
                 self._consider(sequence, blocked)
         return [sequence for sequence in self._cache.busy if not sequence.pending]

@@ -20,7 +20,7 @@ from appliance.protocol.requests import ResponseRequest
 from tests.support.tiny_models import TEMPLATE
 
 # The cache holds 16-bit floats, and kernels for one token and for several round differently.
-ROUNDING = 0.05
+ROUNDING = 0.02
 
 
 class FlatCosts(Costs):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from appliance.engine import generator, messages
+from appliance.engine.cache import upkeep
 from appliance.protocol.errors import Problem
 from tests.engine.generating.rig import prose
 from tests.support.tiny_models import FIRST_LETTER, VOCABULARY
@@ -99,3 +100,30 @@ def test_log_probabilities_are_the_models_own_whatever_the_bias(rig):
     assert (entry["token"], entry["bytes"]) == ("A", [65])
     assert len(others) == 3
     assert 0 > others[0] >= others[1] >= others[2] > entry["logprob"]
+
+
+def test_a_conversation_is_offered_to_the_disk_when_it_has_rested_and_not_every_turn(
+    rig, monkeypatch
+):
+    engine, history = rig(), prose(1, 100)
+    engine.generator.handle(messages.Catalog([]))
+    for turn in range(3):
+        history += engine.ask(history, disk_cache=True).text + prose(turn, 20)
+    assert not engine.disk
+    assert 0 < engine.generator.work() <= 30
+    monkeypatch.setattr(upkeep, "_REST_SECONDS", 0)
+    engine.run()
+    (offer,) = engine.disk
+    engine.generator.handle(messages.Settled(offer.entry.key, stored=True, dropped=[]))
+    assert engine.generator.work() is None
+    engine.ask(history, disk_cache=True)
+    assert [each.replaces for each in engine.disk] == [[], [offer.entry.key]]
+
+
+def test_a_conversation_is_offered_to_the_disk_when_it_leaves_main_memory(rig):
+    engine = rig(slots=1, parking=2**18)
+    engine.generator.handle(messages.Catalog([]))
+    engine.ask(prose(1, 200), disk_cache=True)
+    engine.ask(prose(2, 200), disk_cache=False)
+    engine.ask(prose(3, 200), disk_cache=False)
+    assert [type(message) for message in engine.disk] == [messages.Offer]
