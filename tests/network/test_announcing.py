@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from zeroconf import service_type_name
+from zeroconf import Zeroconf, service_type_name
 
 from appliance.network.announcing import instance_name
 from tests.network.visiting import BOX, DESCRIPTION, HTTP, PHONE, curl, latest_link, network_status
@@ -120,3 +120,22 @@ def test_a_taken_mdns_port_is_named_and_does_not_stop_the_service(lan, start):
         assert "5353" in network_status(service)["announcing"]["fault"]
     wait_until(lambda: "Announcing" in service.log)
     assert service.log.count("Cannot announce") == 1
+
+
+@pytest.mark.slow
+def test_a_lan_with_only_ipv6_finds_the_box_and_a_vpn_is_not_announced(lan, start):
+    box, phone = lan.host(None), lan.host(None)
+    box.add_address("fd77::2/64")
+    box.add_address("2001:db8::2/64")
+    phone.add_address("fd77::3/64")
+    box.ip("link", "add", "vpn", "up", "multicast", "off", "type", "veth", "peer", "name", "far")
+    box.ip("link", "set", "far", "up")
+    box.ip("address", "add", "100.64.0.2/32", "dev", "vpn")
+    service = start(box)
+    wait_until(lambda: "Announcing" in service.log)
+    with phone.entered(), Zeroconf(interfaces=["fd77::3"]) as mdns:
+        found = mdns.get_service_info(
+            "_lmsp._tcp.local.", "LMSP Appliance._lmsp._tcp.local.", 20000
+        )
+    assert found.parsed_addresses() == ["fd77::2"]
+    assert "100.64.0.2" in network_status(service)["certificate"]["hosts"]
