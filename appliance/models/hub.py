@@ -117,6 +117,10 @@ class Hub:
                 f"Cannot reach the hub, {hub} ({type(error).__name__}: {str(error)[:200]}). Check "
                 "the network and `hub.url`, and pull again: it carries on where it stopped.",
             ) from None
+        except OSError as error:
+            if error.errno:  # The disk's. Without a number, it is the library's count of bytes.
+                raise
+            raise Problem("hub_error", f"{hub} sent only part of a file. Pull again.") from None
         except (KeyError, TypeError, ValueError):
             raise Problem(
                 "hub_error", f"{hub} does not answer as a model hub does. Check `hub.url`."

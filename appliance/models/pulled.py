@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import time
+from collections.abc import Container
 from pathlib import Path
 
 import msgspec
@@ -13,6 +15,7 @@ from appliance.models.plan import Plan
 from appliance.protocol.errors import Problem
 
 _RECEIPT = "pulled.json"
+_ABANDONED_SECONDS = 7 * 86400
 
 
 class Receipt(Struct, frozen=True):
@@ -112,6 +115,13 @@ class PulledModels:
     def remove(self, folder: Path) -> None:
         self._set_aside(folder)
         shutil.rmtree(self._discarded)
+
+    def drop_abandoned(self, running: Container[str]) -> None:
+        """Nothing lists a pull that was given up, so nobody would free its space."""
+        for workspace in self._unfinished.glob("*"):
+            written = max(path.stat().st_mtime for path in (workspace, *workspace.rglob("*")))
+            if workspace.name not in running and time.time() - written > _ABANDONED_SECONDS:
+                shutil.rmtree(workspace)
 
     def _set_aside(self, folder: Path) -> None:
         self._discarded.mkdir(parents=True, exist_ok=True)

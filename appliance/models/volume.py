@@ -69,7 +69,6 @@ def scan(volume: Path, read_only: Sequence[Path]) -> list[Found]:
     for root in (volume, *read_only):
         for entry in _walk(root, read_only):
             found.setdefault(entry.files[0].path, entry)
-    found |= {entry.files[0].path: entry for entry in _other_formats(volume)}
     return _with_distinct_ids(list(found.values()))
 
 
@@ -91,6 +90,8 @@ def _walk(root: Path, read_only: Sequence[Path]) -> Iterator[Found]:
         receipt = receipt_in(Path(folder)) if sets else None
         for files in sets:
             yield _found(files, protected, receipt)
+        if Path(folder) == root and not protected:
+            yield from (_foreign(path) for path in paths if path.suffix.lower() in _OTHER_FORMATS)
 
 
 def _found(named: FileSet, read_only: bool, receipt: Receipt | None) -> Found:
@@ -106,13 +107,11 @@ def _found(named: FileSet, read_only: bool, receipt: Receipt | None) -> Found:
     return Found(model, named.stem, files, read_only, fault, receipt)
 
 
-def _other_formats(volume: Path) -> Iterator[Found]:
-    """Weights that somebody dropped in and now looks for in the list."""
-    for path in sorted(volume.glob("[!.]*")):
-        if path.suffix.lower() in _OTHER_FORMATS:
-            fault = "It is not a GGUF file. Use a GGUF build of the model, or `lmsp pull` it."
-            name = _printable(path.name.lower())
-            yield Found(name, name, (File.at(path),), read_only=False, fault=fault)
+def _foreign(path: Path) -> Found:
+    """Weights that somebody dropped in and will look for in the list."""
+    fault = "It is not a GGUF file. Use a GGUF build of the model, or `lmsp pull` it."
+    name = _printable(path.name.lower())
+    return Found(name, name, (File.at(path),), read_only=False, fault=fault)
 
 
 def _with_distinct_ids(found: list[Found]) -> list[Found]:

@@ -82,7 +82,10 @@ class Hub:
         self.tokens_at_storage += request.headers.get_all("Authorization", [])
         cut, self.break_after, held = self.break_after, None, self.hold_after
         pause = cut or held or len(content)
-        _reply(request, 206 if start else 200, {}, content[start:pause], len(content) - start)
+        headers = {"Content-Length": len(content) - start}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        _reply(request, 206 if start else 200, headers, content[start:pause])
         if held:
             self._released.wait()
         if not cut:
@@ -98,9 +101,9 @@ def _entry(path, content):
     return entry
 
 
-def _reply(request, status, headers, body=b"", length=None):
+def _reply(request, status, headers, body=b""):
     request.send_response(status)
-    for name, value in {"Content-Length": length or len(body), **headers}.items():
+    for name, value in {"Content-Length": len(body), **headers}.items():
         request.send_header(name, str(value))
     request.end_headers()
     request.wfile.write(body)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -31,11 +32,12 @@ from appliance.protocol.responses import Embeddings
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 1.9
-_TRIM_SECONDS = 3600
+_TIDY_SECONDS = 3600
 _NO_ENGINE = (
     "Local models need llama.cpp, which is not installed. Install it with "
     "`pip install 'lmsp-appliance[engine]'`, which needs a C++ compiler, and restart."
 )
+_DRIVER_CRASHED = 'Looking for a GPU crashed. Check its driver, or set engine.device = "cpu".'
 
 
 class LlamaBackend:
@@ -56,19 +58,25 @@ class LlamaBackend:
         self._chores: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        with suppress(OSError):  # A pull says so if the volume cannot be written.
-            self._settings.models_dir.mkdir(parents=True, exist_ok=True)
-        for folder in self._settings.extra_model_dirs:
-            if not folder.is_dir():
-                log.warning(f"{folder}, in extra_model_dirs, is not a folder")
-        chores = self._library.run(inspect=self._has_engine), self._trim(), self._find_devices()
+        settings = self._settings
+        with suppress(OSError):
+            settings.models_dir.mkdir(parents=True, exist_ok=True)
+        for folder in (settings.models_dir, *settings.extra_model_dirs):
+            if not os.access(folder, os.R_OK | os.X_OK):
+                log.warning(
+                    f"The model folder {folder} is missing, or uid {os.getuid()} may not read it. "
+                    "In Podman, mount it with :U, and with :Z under SELinux."
+                )
+        chores = self._library.run(inspect=self._has_engine), self._tidy(), self._find_devices()
         self._chores = [asyncio.create_task(chore) for chore in chores]
+        for chore in self._chores:
+            chore.add_done_callback(_log_failure)
         if not self._has_engine:
             log.warning(_NO_ENGINE)
-        elif self._settings.engine.device == "gpu":
+        elif settings.engine.device == "gpu":
             await self._devices_known.wait()
-            if self._devices and not self._devices.gpus:
-                raise Fatal(self._devices.fault)
+            if not (self._devices and self._devices.gpus):
+                raise Fatal(self._devices.fault if self._devices else _DRIVER_CRASHED)
 
     async def close(self) -> None:
         for chore in self._chores:
@@ -248,7 +256,13 @@ class LlamaBackend:
         finally:
             self._devices_known.set()
 
-    async def _trim(self) -> None:
+    async def _tidy(self) -> None:
         while True:
             await asyncio.to_thread(self._disk.trim)
-            await asyncio.sleep(_TRIM_SECONDS)
+            await self._pulls.tidy()
+            await asyncio.sleep(_TIDY_SECONDS)
+
+
+def _log_failure(chore: asyncio.Task[None]) -> None:
+    if not chore.cancelled() and (error := chore.exception()):
+        log.error("background work on local models stopped", exc_info=error)

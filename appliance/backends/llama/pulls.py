@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from msgspec.msgpack import Decoder
@@ -75,6 +75,10 @@ class Pulls:
                 f"`lmsp rm {entry.id}` deletes it.",
             )
         yield entry
+
+    async def tidy(self) -> None:
+        with suppress(Problem):
+            await self._library.change(lambda: self._pulled.drop_abandoned(self._running))
 
     async def _is_intact(self, plan: Plan) -> bool:
         if not await asyncio.to_thread(self._pulled.is_current, plan):

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
-from appliance.engine.inspect.messages import Hash, Hashed, Inspect
+from appliance.engine.inspect.messages import Facts, Hash, Hashed, Inspect, Subject
 from appliance.engine.pipe import Pipe
 from appliance.engine.sandbox import confine
 
@@ -27,13 +27,25 @@ def main() -> None:
         return
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     _confine(file for subject in order.subjects for file in subject.files)
-    from appliance.engine.inspect.facts import facts_of  # Its libraries may start threads.
-
     for subject in order.subjects:
-        facts = facts_of(subject)
-        if subject.with_digests and not facts.fault:
-            facts = replace(facts, digests=tuple(map(_digest, subject.files)))
-        pipe.send(facts)
+        pipe.send(_inspected(subject))
+
+
+def _inspected(subject: Subject) -> Facts:
+    # Imported late: the libraries may start threads, which must not precede the sandbox, and a
+    # file that is still being copied comes here again and again without needing llama.cpp.
+    from appliance.engine.inspect.header import Faulty, header_of
+
+    try:
+        header = header_of(subject.files)
+        from appliance.engine.inspect.facts import facts_of
+
+        facts = facts_of(subject, header)
+    except Faulty as fault:
+        return Facts(fault=str(fault))
+    return replace(
+        facts, digests=tuple(map(_digest, subject.files if subject.with_digests else ()))
+    )
 
 
 def _confine(files: Iterable[str]) -> None:

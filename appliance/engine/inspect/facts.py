@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from math import prod
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 from gguf import LlamaFileType, PoolingType
 from msgspec.structs import replace
 
-from appliance.engine.inspect.header import Faulty, Header, read_header
+from appliance.engine.inspect.header import Faulty, Header
 from appliance.engine.inspect.messages import Facts, Subject
 from appliance.engine.layout import lay_out
 from appliance.engine.messages import Load
@@ -24,29 +23,16 @@ _EMBEDDING_CONTEXT = 8192
 _SMALL_CONTEXT = 256
 
 
-def facts_of(subject: Subject) -> Facts:
-    paths = [Path(file) for file in subject.files]
+def facts_of(subject: Subject, header: Header) -> Facts:
+    """Raises `Faulty`."""
+    if header.text("general.architecture") == "clip":
+        return _projector(header)
+    _check_is_model(header, len(subject.files))
     try:
-        header, *parts = map(_header, paths)
-        for part in parts:
-            header.shapes.update(part.shapes)
-        if header.text("general.architecture") == "clip":
-            return _projector(header)
-        _check_is_model(header, len(paths))
-        capabilities = frozenset(_capabilities(header, paths, subject.template))
+        capabilities = frozenset(_capabilities(header, subject))
         return _measured(replace(_described(header, subject), capabilities=capabilities), subject)
-    except Faulty as fault:
-        return Facts(fault=str(fault))
     except Problem as problem:
-        return Facts(fault=problem.detail)
-
-
-def _header(path: Path) -> Header:
-    with path.open("rb") as file:
-        if not file.peek(1):
-            return read_header(b"")
-        with mmap(file.fileno(), 0, access=ACCESS_READ) as data:
-            return read_header(data)
+        raise Faulty(problem.detail) from None
 
 
 def _projector(header: Header) -> Facts:
@@ -71,15 +57,15 @@ def _check_is_model(header: Header, files: int) -> None:
         )
 
 
-def _capabilities(header: Header, paths: list[Path], template: str | None) -> Iterator[str]:
-    with Model(paths, vocab_only=True) as model:
+def _capabilities(header: Header, subject: Subject) -> Iterator[str]:
+    with Model(list(map(Path, subject.files)), vocab_only=True) as model:
         if _embeds(header):
             yield "embeddings"
             return
         yield from ("completion", "structured_output")
         if model.vocabulary.infill:
             yield "infill"
-        template = template or header.text("tokenizer.chat_template")
+        template = subject.template or header.text("tokenizer.chat_template")
         if Prompter(model.vocabulary, template).chat_fault is None:
             yield from ("chat", "tools")
             if reasons(template):

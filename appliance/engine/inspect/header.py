@@ -4,9 +4,11 @@
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from mmap import mmap
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
 from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
@@ -55,6 +57,22 @@ class Header:
 
     def number(self, key: str) -> int:
         return max(self.numbers(key), default=0)
+
+
+def header_of(files: Sequence[str]) -> Header:
+    """The first file's metadata, and the tensors of all."""
+    header, *others = map(_header_in, map(Path, files))
+    for other in others:
+        header.shapes.update(other.shapes)
+    return header
+
+
+def _header_in(path: Path) -> Header:
+    with path.open("rb") as file:
+        if not file.peek(1):
+            return read_header(b"")
+        with mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+            return read_header(data)
 
 
 def read_header(data: bytes | mmap) -> Header:

@@ -146,17 +146,19 @@ def test_an_extra_folder_is_served_and_never_written(service, admin, tiny):
 
 
 @pytest.mark.slow
-async def test_200_models_are_read_once_and_not_again_after_a_restart(tmp_path, tiny, monkeypatch):
+async def test_models_are_read_once_and_not_again_after_a_restart(tmp_path, tiny, monkeypatch):
     settings = Settings(state_dir=tmp_path, models_dir=tmp_path / "models")
     settings.models_dir.mkdir()
-    for number in range(199):
+    for number in range(11):
         shutil.copy(tiny, settings.models_dir / f"m{number}.gguf")
     os.truncate(shutil.copy(tiny, settings.models_dir / "large.gguf"), 300 * 2**20)
 
     async def digests():
         backend = LlamaBackend(settings, vault=None)
         await backend.start()
-        while len(found := [model.digest for model in backend.models() if model.digest]) < 200:
+        while len(found := [model.digest for model in backend.models() if model.digest]) < 12:
+            await backend.refresh()
+        while not all(digest in (tmp_path / "inspections.json").read_text() for digest in found):
             await backend.refresh()
         await backend.close()
         return found

@@ -35,10 +35,11 @@ def test_a_llama_variant_gives_the_source_models_tokens_and_logits(tmp_path, var
     np.testing.assert_allclose(logits, recorded["logits"], atol=0.02)
 
 
-def test_a_cased_bert_is_pooled_as_its_modules_say(tmp_path):
-    model = load(converted(write_bert(tmp_path / "model"), "bert"), embedding=True)
+@pytest.mark.parametrize(("tag", "cosine"), [("F16", 0.9999), ("Q8_0", 0.999)])
+def test_a_cased_bert_is_pooled_as_its_modules_say(tmp_path, tag, cosine):
+    model = load(converted(write_bert(tmp_path / "model"), "bert", tag), embedding=True)
     assert ids_of(model) == RESULTS["bert"]["ids"]
-    assert min(cosines(model, RESULTS["bert"])) > 0.9999
+    assert min(cosines(model, RESULTS["bert"])) > cosine
 
 
 @pytest.mark.slow

@@ -1,12 +1,13 @@
 import pytest
 
 from appliance.engine.inspect.facts import facts_of
+from appliance.engine.inspect.header import Faulty, header_of
 from appliance.engine.inspect.messages import Subject
 from tests.engine.convert.checkpoints import KV_HEADS, LAYERS, converted, write_bert, write_llama
 
 
 def facts(path, context=None, kv_type="f16"):
-    return facts_of(Subject((str(path),), None, context, kv_type))
+    return facts_of(Subject((str(path),), None, context, kv_type), header_of([path]))
 
 
 @pytest.mark.parametrize(
@@ -34,4 +35,5 @@ def test_an_embedder_can_do_nothing_else(tmp_path):
 
 def test_a_misshapen_tensor_is_found_before_any_load(tmp_path):
     path = converted(write_llama(tmp_path / "model", intermediate_size=128))
-    assert "wrong shape" in facts(path).fault
+    with pytest.raises(Faulty, match="wrong shape"):
+        facts(path)
