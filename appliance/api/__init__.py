@@ -5,17 +5,18 @@ from quart import Quart, Response, request
 from appliance.api import lmsp, ollama, openai, service
 from appliance.api.context import call
 from appliance.api.errors import error_reply
-from appliance.api.guard import Guard, LimitedRequest
+from appliance.api.guard import Guard
 from appliance.core import Core
 from appliance.network.network import Network
 
 
 def create_app(core: Core, network: Network) -> Guard:
     app = Quart(__name__, static_folder=None)
-    app.request_class = LimitedRequest
     app.url_map.merge_slashes = False
     # An answer may stream for hours. The listeners drop a reader that stalls.
     app.config["RESPONSE_TIMEOUT"] = None
+    # The guard limits a body, by who sends it.
+    app.config["MAX_CONTENT_LENGTH"] = None
     app.config["BODY_TIMEOUT"] = core.settings.limits.stall_seconds
     app.before_request(_answer_early)
     app.after_request(_add_headers)

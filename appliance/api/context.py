@@ -38,6 +38,8 @@ async def body(shape: type[T] | TypeAdapter[T]) -> T:
     """The body as JSON, whatever its content type says: `curl -d` calls it a form."""
     data = await request.get_data(cache=False)
     assert isinstance(data, bytes)
+    if refusal := call().refusal:
+        raise refusal
     return validate(shape, parse_json(data) if data.strip() else {})
 
 

@@ -45,8 +45,5 @@ def _from_http(error: HTTPException) -> Problem:
             return Problem(
                 "request_timeout", f"The body took over {seconds:g} s (limits.stall_seconds)."
             )
-        case 413:
-            setting = " (limits.body)" if call().device else ""
-            return Problem("too_large", f"The body is over {call().body_limit} bytes{setting}.")
         case _:
             return Problem("invalid_request", f"{error.name}.", status=error.code)

@@ -6,8 +6,15 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, HTTPScope, Scope
-from quart import Quart, Request
+from hypercorn.typing import (
+    ASGIReceiveCallable,
+    ASGIReceiveEvent,
+    ASGISendCallable,
+    ASGISendEvent,
+    HTTPScope,
+    Scope,
+)
+from quart import Quart
 
 from appliance.core import Core
 from appliance.core.devices import OWNER
@@ -36,16 +43,16 @@ class Call:
     visitor: Visitor
     device: Device | None = None
     refusal: Problem | None = None
-    """Raised in place of the route."""
+    """Raised in place of the route, or of its body if that turns out too large."""
     error_code: str | None = None
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     """Unwound when the request is over, however it ended."""
 
-    @property
-    def body_limit(self) -> int:
-        if self.refusal:
-            return 0
-        return self.core.settings.limits.body if self.device else _OPEN_BODY_BYTES
+    def check_body_size(self, size: int) -> None:
+        limit = self.core.settings.limits.body if self.device else _OPEN_BODY_BYTES
+        if size > limit and not self.refusal:
+            setting = " (limits.body)" if self.device else ""
+            self.refusal = Problem("too_large", f"The body is over {limit} bytes{setting}.")
 
 
 def call_in(scope: Any) -> Call:
@@ -53,12 +60,32 @@ def call_in(scope: Any) -> Call:
     return call
 
 
-class LimitedRequest(Request):
-    """Quart buffers a body whether or not a route reads it, so the limit goes by the caller."""
+def _limited(receive: ASGIReceiveCallable, call: Call) -> ASGIReceiveCallable:
+    """Quart buffers a body whether or not a route reads it. A refused one ends here."""
+    received = 0
+    cut = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs["max_content_length"] = call_in(kwargs["scope"]).body_limit
-        super().__init__(*args, **kwargs)
+    async def receive_limited() -> ASGIReceiveEvent:
+        nonlocal received, cut
+        while True:
+            event = await receive()
+            if event["type"] != "http.request":
+                return event
+            received += len(event["body"])
+            call.check_body_size(received)
+            if not call.refusal:
+                return event
+            if not cut:
+                cut = True
+                return {"type": "http.request", "body": b"", "more_body": False}
+
+    return receive_limited
+
+
+def _header(scope: HTTPScope, wanted: bytes) -> str:
+    return next((value for name, value in scope["headers"] if name == wanted), b"").decode(
+        "latin-1"
+    )
 
 
 class Guard:
@@ -77,6 +104,8 @@ class Guard:
             call.device = self._identify(scope, call.visitor)
         except Problem as problem:
             call.refusal = problem
+        declared = _header(scope, b"content-length")
+        call.check_body_size(int(declared) if declared.isdecimal() else 0)
         status: int | None = None
 
         async def note_status(event: ASGISendEvent) -> None:
@@ -88,7 +117,7 @@ class Guard:
         known: Any = {**scope, "lmsp.call": call}
         try:
             async with call.cleanup:
-                await self._app(known, receive, note_status)
+                await self._app(known, _limited(receive, call), note_status)
         finally:
             if scope["path"] != "/healthz" or status != 200:
                 _log(scope, call, status, time.monotonic() - began)
@@ -105,8 +134,7 @@ class Guard:
             raise visitor.https_required
         if path in _OPEN or (scope["method"] == "OPTIONS" and visitor.origin):
             return None
-        header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        scheme, _, token = header.decode("latin-1").strip().partition(" ")
+        scheme, _, token = _header(scope, b"authorization").strip().partition(" ")
         if scheme.lower() != "bearer" or not token.strip():
             raise Problem(
                 "missing_token",

@@ -13,8 +13,8 @@ _FIRST_REQUEST = """\
 To pair from this machine and ask a first question, paste:
 
   TOKEN=$(curl -s {base}/lmsp/v1/pair -d '{{"code": "{code}", "device_name": "first"}}' | cut -d'"' -f4)
-  MODEL=$(curl -s {base}/v1/models -H "Authorization: Bearer $TOKEN" | grep -o '"id":"[^"]*' | head -1 | cut -d'"' -f4)
-  curl {base}/v1/chat/completions -H "Authorization: Bearer $TOKEN" -d '{{"model": "'$MODEL'", "messages": [{{"role": "user", "content": "Why is the sky blue?"}}]}}'
+  MODEL=$(curl -s {base}/lmsp/v1/models -H "Authorization: Bearer $TOKEN" | sed 's/{{"id":"/\\n/g' | grep -m1 '"chat":true' | cut -d'"' -f1)
+  curl {base}/v1/chat/completions -H "Authorization: Bearer $TOKEN" -d '{{"model": "'"$MODEL"'", "messages": [{{"role": "user", "content": "Why is the sky blue?"}}], "max_tokens": 80}}'
 """  # noqa: E501 - a command that is cut into lines does not paste well from every log viewer
 
 

@@ -54,7 +54,13 @@ def test_a_body_is_refused_before_it_is_sent(scripted):
             head = f"POST {API}/responses HTTP/1.1\r\nHost: localhost\r\n{headers}"
             connection.sendall(f"{head}Content-Length: 999999999\r\n\r\n".encode())
             assert connection.recv(12).endswith(status)
-    problem(scripted.http().post(f"{API}/pair", content=iter([b" " * 9000])), 413, "too_large")
+
+
+def test_a_body_of_unstated_length_is_refused_as_it_passes_the_limit(scripted):
+    with socket.create_connection(("127.0.0.1", scripted.port)) as connection:
+        head = f"POST {API}/pair HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        connection.sendall(f"{head}3000\r\n{' ' * 0x3000}\r\n".encode())
+        assert connection.recv(12).endswith(b"413")
 
 
 @pytest.mark.parametrize(
