@@ -28,7 +28,11 @@ def configured_backends(settings: Settings, vault: Vault) -> tuple[Mapping[str, 
     from appliance.backends.llama import LlamaBackend
 
     local = LlamaBackend(settings, vault)
-    return {"local": local}, local
+    if not settings.upstreams:
+        return {"local": local}, local
+    from appliance.backends.upstream import upstream_backends
+
+    return {"local": local, **upstream_backends(settings.upstreams)}, local
 
 
 def serve(backends: Backends = configured_backends) -> None:

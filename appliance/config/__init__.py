@@ -16,6 +16,7 @@ from appliance.config.lan import LanSettings, Networks
 from appliance.config.limits import Limits
 from appliance.config.models import HubSettings, MemorySettings, ModelSettings
 from appliance.config.section import AsList, ConfigPath, Section, Strings
+from appliance.config.upstreams import Upstreams
 from appliance.protocol.description import DEFAULT_PORT
 from appliance.protocol.errors import Fatal
 
@@ -52,6 +53,7 @@ class Settings(Section):
     memory: MemorySettings = Field(default_factory=MemorySettings)
     limits: Limits = Field(default_factory=Limits)
     models: dict[str, ModelSettings] = {}
+    upstreams: Upstreams = []
 
     @property
     def admin_socket(self) -> Path:

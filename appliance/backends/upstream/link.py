@@ -1,0 +1,114 @@
+"""HTTP to one upstream.
+
+It uses the library's transport and not its client, so there are no proxies, redirects or cookies,
+and a request has only the headers written here. Nothing is decompressed.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+import httpx2
+import msgspec
+
+from appliance import __version__
+from appliance.backends.upstream import faults
+from appliance.backends.upstream.credentials import read_key, trust
+from appliance.config.upstreams import UpstreamSettings
+from appliance.dialects.openai.outgoing.pieces import unreadable
+from appliance.protocol.base import JsonObject
+from appliance.protocol.errors import Problem
+
+MAX_BODY = 64 * 2**20
+MAX_STREAM = 512 * 2**20
+_MAX_ERROR = 2**16
+# Only connecting has a limit of its own: loading a model or reading a prompt may take minutes.
+_EXTENSIONS = {"timeout": {"connect": 4.0}}
+# llama-server and vLLM close a connection after five idle seconds. Ours are dropped before that.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=3)
+
+
+class Link:
+    def __init__(self, settings: UpstreamSettings) -> None:
+        self.name = settings.name
+        self.heard_at = time.monotonic()
+        """When it last sent anything, on any connection."""
+        # Servers show their address with /v1 as often as without.
+        self._root = settings.url.removesuffix("/v1")
+        self._key = read_key(settings)
+        self._headers = {
+            "User-Agent": f"lmsp-appliance/{__version__}",
+            "Content-Type": "application/json",
+            "Accept-Encoding": "identity",
+            **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+        }
+        self._transport = httpx2.AsyncHTTPTransport(verify=trust(settings), limits=_LIMITS)
+        self._deadlines: set[asyncio.Timeout] = set()
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    def hang_up(self) -> None:
+        """End every open request. An upstream that froze or lost its power closes none."""
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    def refusal(self, status: int, body: bytes) -> Problem:
+        return faults.refusal(self.name, status, body, self._key)
+
+    async def fetch(
+        self, path: str, body: JsonObject | None = None, *, seconds: float | None = None
+    ) -> bytes:
+        async with self.open(path, body, seconds=seconds, limit=MAX_BODY) as chunks:
+            return b"".join([chunk async for chunk in chunks])
+
+    @asynccontextmanager
+    async def open(
+        self,
+        path: str,
+        body: JsonObject | None,
+        *,
+        seconds: float | None = None,
+        limit: int = MAX_STREAM,
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """A GET, or with a body a POST. Leaving early closes the connection, which cancels it."""
+        request = httpx2.Request(
+            "GET" if body is None else "POST",
+            self._root + path,
+            headers=self._headers,
+            content=None if body is None else msgspec.json.encode(body),
+            extensions=_EXTENSIONS,
+        )
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                reply = await self._transport.handle_async_request(request)
+                async with aclosing(reply), aclosing(self._chunks(reply, limit)) as chunks:
+                    self.heard_at = time.monotonic()
+                    if not reply.is_success:
+                        raise self.refusal(reply.status_code, await _start_of(chunks))
+                    yield chunks
+        except httpx2.TransportError as error:
+            raise faults.broken(self.name, error) from None
+        except TimeoutError:
+            raise faults.Silent(self.name, "does not answer") from None
+        finally:
+            self._deadlines.discard(deadline)
+
+    async def _chunks(self, reply: httpx2.Response, limit: int) -> AsyncGenerator[bytes, None]:
+        async with aclosing(reply.aiter_raw()) as chunks:
+            async for chunk in chunks:
+                self.heard_at = time.monotonic()
+                if reply.num_bytes_downloaded > limit:
+                    raise unreadable(f"an answer of more than {limit // 2**20} MiB")
+                yield chunk
+
+
+async def _start_of(chunks: AsyncIterator[bytes]) -> bytes:
+    start = b""
+    while len(start) < _MAX_ERROR and (chunk := await anext(chunks, None)):
+        start += chunk
+    return start
