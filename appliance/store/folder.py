@@ -25,13 +25,13 @@ def database_path(settings: Settings) -> Path:
 def preflight(settings: Settings) -> Cipher | None:
     """Return the key, or None if a first start is to create one. Changes nothing."""
     keys.check_apart(settings.key_file, settings.state_dir)
-    _check_writable(settings.state_dir)
+    check_writable(settings.state_dir)
     cipher = keys.read_key(settings.key_file)
     database = database_path(settings)
     if not database.exists():
         if cipher is None:
             keys.check_lasting(settings.key_file, settings.state_dir)
-            _check_writable(settings.key_file.parent)
+            check_writable(settings.key_file.parent)
         return cipher
     proof = _read_proof(database)
     if cipher and _opens(cipher, proof):
@@ -90,7 +90,8 @@ def draft_database(settings: Settings, cipher: Cipher, rows: Iterable[PlainRow])
     return draft
 
 
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> Path:
+    """Returns the folder or, if it is yet to be made, its nearest parent that exists."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
     except OSError as error:
@@ -99,6 +100,7 @@ def _check_writable(folder: Path) -> None:
         raise Fatal(f"{nearest} is a file, where a folder is needed.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise keys.denied(folder, OSError(0, "it is not writable"))
+    return nearest
 
 
 def _read_proof(database: Path) -> tuple[str, bytes]:

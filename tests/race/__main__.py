@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import signal
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -66,6 +67,8 @@ def race(args, workload, field):
 
 
 def main():
+    # So that the servers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     args = options()
     model = args.model.resolve() if args.model else models.starter()
     everything = args.only is None and args.budgets is None
