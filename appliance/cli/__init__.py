@@ -1,5 +1,6 @@
 """The `lmsp` command, and the wiring of every other package."""
 
+import io
 import sys
 
 # EX_CONFIG of sysexits.h, which tells a supervisor that a restart will not help.
@@ -10,6 +11,9 @@ def main() -> None:
     from appliance.cli.app import app
     from appliance.cli.output import note
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe gets the local code page, which cannot hold most of what a model says.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="lmsp")
     except Exception as error:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from appliance import __version__
-from appliance.cli import bridge, chat, devices, joining, maintenance, models, status, tasks
+from appliance.cli import bridge, chat, devices, doctor, joining, maintenance, models, status, tasks
 
 app = typer.Typer(
     add_completion=False,
@@ -51,7 +51,7 @@ def serve() -> None:
 for command in (
     *(devices.pair, devices.token, devices.devices, devices.revoke),
     *(models.pull, models.models, models.load, models.unload, models.rm),
-    status.status,
+    *(status.status, doctor.doctor),
     *(maintenance.backup, maintenance.restore, maintenance.rotate_key),
     *(joining.discover, joining.connect, joining.disconnect),
     *(chat.chat, bridge.bridge),

@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Collection
 
-import httpx2
 from hypercorn.asyncio import serve as serve_asgi
 from hypercorn.config import Config, Sockets
 
@@ -46,8 +45,10 @@ async def pair(offer: Offer, code: str) -> Pairing:
         _keyring().save(pairing)
         return pairing
     async with _client(pairing) as admin:
-        own = await _enrol(admin, pairing.trust, pairing.last_seen)
-        await admin.revoke()
+        try:
+            own = await _enrol(admin, pairing.trust, pairing.last_seen)
+        finally:
+            await admin.revoke()
     note("That was an admin's code. The bridge took a user's token and gave the admin's back.")
     return own
 
@@ -57,26 +58,22 @@ async def own_pairing(url: str | None, service: str | None) -> Pairing:
     address = url and normalise_address(url)
     settings = load_settings()
     if not (url or service) and settings.admin_socket.exists():
-        loopback = f"http://127.0.0.1:{settings.port}"
-        client = Client.local(settings.admin_socket)
-        trust, last_seen, is_admin = Trust.of(httpx2.URL(loopback)), loopback, True
-        service_id = None
-    else:
-        known = await _known(service, address)
-        client = _client(known, address)
-        trust, last_seen, is_admin = known.trust, known.last_seen, known.device.role == "admin"
-        service_id = known.service_id
-    async with client:
-        own = _keyring().get(service_id or (await client.service()).id)
-        if own and not await _is_revoked(own, address):
-            return own
-        if is_admin:
-            return await _enrol(client, trust, last_seen)
-    raise Problem(
-        "missing_token",
-        "The bridge needs a token of its own. Get a link from `lmsp pair` on the box, and run "
-        "`lmsp bridge LINK` once.",
-    )
+        async with Client.local(settings.admin_socket) as owner:
+            found = await owner.service()
+            trust = Trust.of(found.interface("lmsp"))
+            loopback = f"http://127.0.0.1:{settings.port}"
+            return await _kept(found.id, None) or await _enrol(owner, trust, loopback)
+    known = await _known(service, address)
+    if own := await _kept(known.service_id, address):
+        return own
+    if known.device.role != "admin":
+        raise Problem(
+            "missing_token",
+            "The bridge needs a token of its own. Get a link from `lmsp pair` on the box, and run "
+            "`lmsp bridge LINK` once.",
+        )
+    async with Client(PairedConnection(known, Keyring.default(), address)) as admin:
+        return await _enrol(admin, known.trust, known.last_seen)
 
 
 async def serve(
@@ -108,18 +105,20 @@ async def _known(service: str | None, address: str | None) -> Pairing:
     return await choose_pairing(_keyring(), service, address)
 
 
-async def _is_revoked(pairing: Pairing, address: str | None) -> bool:
-    try:
-        async with _client(pairing, address) as client:
-            await client.device()
-    except Unreachable as fault:
-        # A laptop may start the bridge while it is away from home.
-        note(f"{fault} The bridge looks again at each request.")
-    except Problem as problem:
-        if problem.code != "invalid_token":
-            raise
-        return True
-    return False
+async def _kept(service_id: str, address: str | None) -> Pairing | None:
+    """The bridge's pairing, unless the service says that it was revoked."""
+    if pairing := _keyring().get(service_id):
+        try:
+            async with _client(pairing, address) as client:
+                await client.device()
+        except Unreachable as fault:
+            # A laptop may start the bridge while it is away from home.
+            note(f"{fault} The bridge looks again at each request.")
+        except Problem as problem:
+            if problem.code != "invalid_token":
+                raise
+            return None
+    return pairing
 
 
 async def _enrol(admin: Client, trust: Trust, last_seen: str) -> Pairing:

@@ -55,7 +55,10 @@ class Conversation:
 def converse(conversation: Conversation, runner: asyncio.Runner) -> None:
     if sys.platform != "win32":
         # Importing it gives `input` line editing and a history. Windows' console has its own.
-        import readline  # noqa: F401
+        import readline
+
+        # Pasted lines then wait for Enter, as one message.
+        readline.parse_and_bind("set enable-bracketed-paste on")
 
     service = runner.run(conversation.client.service())
     conversation.model = runner.run(conversation.client.model(conversation.model)).id

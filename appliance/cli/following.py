@@ -19,6 +19,7 @@ from rich.progress import (
 from rich.text import Text
 
 from appliance.cli.output import note, safe_text, say
+from appliance.cli.wrapping import Wrapper
 from appliance.client import Client
 from appliance.protocol.errors import Problem, ProblemDetails
 from appliance.protocol.events import (
@@ -70,6 +71,7 @@ class AnswerPrinter:
         self._aside = Console(stderr=True, soft_wrap=True)
         self._watched = sys.stdout.isatty() and self._aside.is_terminal
         self._spinner = self._aside.status("")
+        self._wrapper = Wrapper(self._aside.width)
         self._spinning = False
         self._line_open = False
         self._reasoning = False
@@ -117,20 +119,24 @@ class AnswerPrinter:
         if not (text := safe_text(text)):
             return
         self._settle()
-        if self._reasoning and not reasoning:
+        if self._reasoning != reasoning:
             self._end_line()
-            self._aside.print()
-        self._reasoning = reasoning
-        if reasoning:
-            self._aside.print(Text(text, style="dim italic"), end="")
-        else:
-            print(text, end="", flush=True)
+            if self._reasoning:
+                self._aside.print()
+            self._reasoning = reasoning
+        self._print(self._wrapper.feed(text) if self._watched else text)
         self._line_open = not text.endswith("\n")
 
     def _end_line(self) -> None:
         if self._line_open:
             self._line_open = False
-            print(flush=True)
+            self._print(self._wrapper.flush() + "\n")
+
+    def _print(self, text: str) -> None:
+        if self._reasoning:
+            self._aside.print(Text(text, style="dim italic"), end="")
+        else:
+            print(text, end="", flush=True)
 
     def _spin(self, message: str) -> None:
         if self._watched:

@@ -2,9 +2,8 @@
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, urlencode
@@ -12,6 +11,7 @@ from uuid import uuid4
 
 import httpx2
 from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError
 
 from appliance.client.connection import (
     Connection,
@@ -23,6 +23,8 @@ from appliance.client.description import Found, anonymous, describe, normalise_a
 from appliance.client.errors import not_paired, parsed, refusal
 from appliance.client.events import ending_of, read_events
 from appliance.client.keyring import Keyring, Pairing
+from appliance.client.outage import Outage
+from appliance.protocol.base import validate
 from appliance.protocol.devices import (
     Device,
     DeviceList,
@@ -49,8 +51,7 @@ from appliance.protocol.tasks import (
 # Four keep-alives of a stream. Calls that wait for a model have no such limit.
 _SILENCE_SECONDS = 60
 _PATIENCE_SECONDS = 600
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-_PASSING = {429, 502, 503, 504}
+_POLL_SECONDS = 0.5
 
 
 class Client:
@@ -151,40 +152,29 @@ class Client:
 
         `on_lost` is told when a wait begins. It ends in an error after `patience` seconds.
         """
+        outage = Outage(patience, on_lost)
         seen: dict[str, str] = {}
-        lost_at, pause = None, _FIRST_PAUSE
+        path = f"tasks/{_segment(task_id)}/events"
         while True:
             try:
-                async with aclosing(self._events(task_id, seen)) as events:
-                    async for event in events:
-                        lost_at, pause = None, _FIRST_PAUSE
-                        if event is not None:
-                            yield event
+                if not (await self.service()).description.capabilities.event_resume:
+                    yield await self._poll(task_id, outage)
+                    return
+                async with self.open("GET", path, headers=seen) as reply:
+                    outage.connected()
+                    async for event_id, event in read_events(reply):
+                        outage.end()
+                        seen["Last-Event-ID"] = event_id
+                        yield event
                 return
             except Problem as problem:
-                if problem.status not in _PASSING or problem.code == "invalid_reply":
-                    raise
-                if lost_at is None:
-                    lost_at = time.monotonic()
-                    on_lost(problem)
-                if time.monotonic() - lost_at >= patience:
-                    raise
-                await asyncio.sleep(problem.retry_after or pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                await outage.wait(problem)
 
-    async def _events(self, task_id: str, seen: dict[str, str]) -> AsyncGenerator[Event | None]:
-        """One attempt at following. None says that the service is there, with nothing to tell."""
-        if (await self.service()).description.capabilities.event_resume:
-            async with self.open("GET", f"tasks/{_segment(task_id)}/events", None, seen) as reply:
-                yield None
-                async for event_id, event in read_events(reply):
-                    seen["Last-Event-ID"] = event_id
-                    yield event
-        else:
-            while (task := await self.task(task_id)).status in {"queued", "running"}:
-                yield None
-                await asyncio.sleep(0.5)
-            yield ending_of(task)
+    async def _poll(self, task_id: str, outage: Outage) -> Event:
+        while (task := await self.task(task_id)).status in {"queued", "running"}:
+            outage.end()
+            await asyncio.sleep(_POLL_SECONDS)
+        return ending_of(task)
 
     async def device(self) -> Device:
         """The device whose token this client holds."""
@@ -194,7 +184,7 @@ class Client:
         return parsed(DeviceList, await self.call("GET", "devices")).data
 
     async def add_device(self, name: str, role: Role = "user") -> Paired:
-        body = DeviceRequest(name=name, role=role)
+        body = validate(DeviceRequest, {"name": name, "role": role})
         return parsed(Paired, await self.call("POST", "devices", body))
 
     async def revoke(self, device_id: str = "self") -> None:
@@ -219,7 +209,7 @@ class Client:
         """Any route below the interface's base. The reply is a success, and not yet read."""
         content = b""
         if body is not None:
-            content = body.model_dump_json(exclude_none=True).encode()
+            content = _encoded(body)
             headers = {**headers, "Content-Type": "application/json"}
         async with self.connection.open("lmsp", method, path, content, headers, silence) as reply:
             if not reply.is_success:
@@ -267,7 +257,7 @@ async def connect(
     if token and not re.fullmatch(r"[!-~]+", token := token.strip()):
         raise Problem("invalid_token", "The token holds spaces or characters that no token has.")
     if token and address and not service:
-        return Client(TokenConnection(address, token))
+        return Client(await TokenConnection.to(address, token))
     keyring = keyring or Keyring.default()
     pairing = await choose_pairing(keyring, service, address)
     if token:
@@ -284,6 +274,13 @@ async def choose_pairing(keyring: Keyring, service: str | None, address: str | N
     if pairing := keyring.get(found.id):
         return pairing
     raise not_paired(f"{found.name} is not paired. Run `lmsp connect` with a link or a code.")
+
+
+def _encoded(body: BaseModel) -> bytes:
+    try:
+        return body.model_dump_json(exclude_none=True).encode()
+    except PydanticSerializationError:
+        raise Problem("invalid_request", "The request holds text that is not UTF-8.") from None
 
 
 def _segment(name: str) -> str:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 import httpx2
 
@@ -43,9 +44,12 @@ class Connection(ABC):
             # Requests that arrive together share one search, and its failure.
             if self._search is None or self._search.done():
                 self._search = asyncio.create_task(self._locate())
-            self._found = await asyncio.shield(self._search)
-            self._fresh_until = time.monotonic() + _REREAD_SECONDS
+            return self._keep(await asyncio.shield(self._search))
         return self._found
+
+    def _keep(self, found: Found) -> Found:
+        self._found, self._fresh_until = found, time.monotonic() + _REREAD_SECONDS
+        return found
 
     @asynccontextmanager
     async def open(
@@ -97,12 +101,12 @@ class PairedConnection(Connection):
 
     def __init__(self, pairing: Pairing, keyring: Keyring, address: str | None = None) -> None:
         super().__init__(pairing.trust.http(), pairing.token)
-        self.pairing = pairing
+        self._pairing = pairing
         self._keyring = keyring
         self._address = address
 
     async def _locate(self) -> Found:
-        pairing = self.pairing
+        pairing = self._pairing
         last_seen = self._found.address if self._found else pairing.last_seen
         search = Search(self._address, pairing.service_id, last_seen)
         async with aclosing(search.results()) as results:
@@ -121,16 +125,29 @@ class PairedConnection(Connection):
 
 
 class TokenConnection(Connection):
-    """A token that was given together with an address goes to that host and to no other."""
+    """A token that came with an address goes where that address says, and nowhere else."""
 
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(self, address: str, token: str, trust: Trust) -> None:
+        super().__init__(trust.http(), token)
         self._address = address
-        self._trust = Trust.of(httpx2.URL(address))
-        super().__init__(self._trust.http(), token)
+
+    @classmethod
+    async def to(cls, address: str, token: str) -> Self:
+        found = await _verified_description(address)
+        interface = found.interface("lmsp")
+        if address.startswith("https:"):
+            Trust.of(httpx2.URL(address)).check(interface)
+        connection = cls(address, token, Trust.of(interface))
+        connection._keep(found)
+        return connection
 
     async def _locate(self) -> Found:
-        async with self._trust.http() as http:
-            return await describe(http, self._address, "address")
+        return await _verified_description(self._address)
+
+
+async def _verified_description(address: str) -> Found:
+    async with Trust.of(httpx2.URL(address)).http() as http:
+        return await describe(http, address, "address")
 
 
 class SocketConnection(Connection):

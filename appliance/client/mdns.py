@@ -8,7 +8,8 @@ from urllib.parse import quote
 from zeroconf import BadTypeInNameException, ServiceStateChange, Zeroconf
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncZeroconf
 
-SERVICE_TYPE = "_lmsp._tcp.local."
+from appliance.protocol.description import SERVICE_TYPE
+
 # Whoever is on the network can announce without end.
 _MAX_ADDRESSES = 256
 

@@ -54,6 +54,8 @@ class Trust(BaseModel):
         host = url.raw_host.decode()
         if self.tls and url.scheme != "https":
             raise Untrusted(f"{url} is not HTTPS, and this pairing is for HTTPS only.")
+        if not self.tls and url.scheme == "https":
+            raise Untrusted(f"{url} is HTTPS, and this pairing has no pin for it. Pair again.")
         if not (self.tls or host == self.host or (is_loopback(self.host) and is_loopback(host))):
             raise Untrusted(
                 f"{url} is not on {self.host}, and a pairing without HTTPS holds for one host only."
@@ -107,7 +109,8 @@ class Trust(BaseModel):
     def _context(self) -> ssl.SSLContext:
         if self.authority:
             return ssl.create_default_context(cadata=self.authority)
-        return httpx2.create_ssl_context()
+        # Loading the machine's authorities is slow, and a pairing without TLS uses none.
+        return httpx2.create_ssl_context() if self.tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def is_loopback(host: str) -> bool:
