@@ -2,7 +2,7 @@
 
 from quart import Quart, Response, request
 
-from appliance.api import lmsp, ollama, openai, service
+from appliance.api import lmsp, ollama, openai, page, service
 from appliance.api.context import call
 from appliance.api.errors import error_reply
 from appliance.api.guard import Guard
@@ -21,7 +21,7 @@ def create_app(core: Core, network: Network) -> Guard:
     app.before_request(_answer_early)
     app.after_request(_add_headers)
     app.register_error_handler(Exception, error_reply)
-    for routes in (service, lmsp, openai, ollama):
+    for routes in (service, page, lmsp, openai, ollama):
         app.register_blueprint(routes.blueprint)
     return Guard(app, core, network)
 

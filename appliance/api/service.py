@@ -51,12 +51,6 @@ async def description() -> Response:
     )
 
 
-@blueprint.get("/")
-async def root() -> Response:
-    """Ollama's clients take a 200 here as the sign that a server is running."""
-    return Response("LMSP appliance is running\n", content_type="text/plain")
-
-
 @blueprint.get("/healthz")
 async def health() -> Response:
     return Response("ok\n", content_type="text/plain")
