@@ -15,12 +15,12 @@ from zeroconf._dns import DNSService
 from zeroconf.asyncio import AsyncZeroconf
 
 from appliance.network.peers import Address
+from appliance.protocol.description import SERVICE_TYPE
 
 log = logging.getLogger(__name__)
 # It complains of other devices' packets, of addresses that have just gone, and of each failed try.
 logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
 
-_SERVICE_TYPE = "_lmsp._tcp.local."
 _LONGEST_LABEL = 63
 
 
@@ -76,8 +76,8 @@ class Announcer(RecordUpdateListener):
         self._zeroconf = AsyncZeroconf(interfaces=[str(each) for each in senders])
         self._zeroconf.zeroconf.async_add_listener(self, None)
         info = ServiceInfo(
-            _SERVICE_TYPE,
-            f"{name}.{_SERVICE_TYPE}",
+            SERVICE_TYPE,
+            f"{name}.{SERVICE_TYPE}",
             port=self._port,
             properties=self._properties,
             server=self._server,
@@ -96,7 +96,7 @@ class Announcer(RecordUpdateListener):
 
         Both then give the name up: the first one's goodbye erases it from every cache.
         """
-        key = f"{self._name}.{_SERVICE_TYPE}".lower()
+        key = f"{self._name}.{SERVICE_TYPE}".lower()
         for record in (update.new for update in records):
             is_namesake = isinstance(record, DNSService) and record.server_key != self._server
             if is_namesake and record.key == key:

@@ -1,18 +1,17 @@
 """All that the rest of the appliance asks of the network."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from hypercorn.typing import ASGIFramework
 
 from appliance.config import Settings
 from appliance.network.authority import Secrets
+from appliance.network.container import reachability_hint
 from appliance.network.lan import Lan
 from appliance.network.listeners import listen, listen_for_owner
 from appliance.network.peers import identify
@@ -93,17 +92,8 @@ class Network:
                 "A phone cannot use this link: it works on this machine only. For LAN mode, start "
                 "with `scripts/run --lan`, or set LMSP_CONFIG to firmware-like-config/lan.toml."
             )
-        if self._direct_lan and not self._settings.lan.hosts and _in_container_with_own_network():
-            notes.append(
-                "The link holds this container's own address. If phones cannot reach that, use "
-                "--network=host, or publish both ports and add the host's address to lan.hosts."
-            )
-        if not self._lan and _in_container_with_own_network():
-            notes.append(
-                "This container has a network of its own, and nothing outside can reach its "
-                "loopback, even with -p. Run it with --network=host, or mount "
-                "firmware-like-config/container-network.toml as its configuration."
-            )
+        if hint := reachability_hint(self._settings):
+            notes.append(hint)
         return notes
 
     def status(self) -> JsonObject:
@@ -113,9 +103,3 @@ class Network:
             "http_url": self._reception.loopback_url,
             **(self._lan.status() if self._lan else {}),
         }
-
-
-def _in_container_with_own_network() -> bool:
-    """With the host's network, a container sees at least one interface that is hardware."""
-    in_container = "container" in os.environ or Path("/.dockerenv").exists()
-    return in_container and not any(Path("/sys/class/net").glob("*/device"))

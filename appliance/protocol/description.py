@@ -6,6 +6,7 @@ from appliance.protocol.base import Output
 
 DEFAULT_PORT = 17832
 DESCRIPTION_PATH = ".well-known/lmsp.json"
+SERVICE_TYPE = "_lmsp._tcp.local."
 LMSP_VERSION = "1.0"
 
 

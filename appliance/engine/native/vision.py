@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import llama_cpp
 from llama_cpp import mtmd_cpp
@@ -18,6 +19,9 @@ class Tile:
     cells: int
     positions: int
     """How far it advances a sequence: less than `cells` where positions have two dimensions."""
+
+
+ContextPointer: TypeAlias = llama_cpp.llama_context_p
 
 
 class Layout:

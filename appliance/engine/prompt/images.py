@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import llama_cpp
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from appliance.engine.native.vision import Layout, Projector, Tile
+from appliance.engine.native.vision import ContextPointer, Layout, Projector, Tile
 from appliance.engine.prompt.prompt import ImageSpan
 from appliance.protocol.errors import Problem
 
@@ -100,9 +99,7 @@ class PlacedPicture:
             else:
                 tokens += part
 
-    def _evaluate(
-        self, part: int, context: llama_cpp.llama_context_p, sequence: int, position: int
-    ) -> None:
+    def _evaluate(self, part: int, context: ContextPointer, sequence: int, position: int) -> None:
         layout = self._with_pixels or self._projector.lay_out(
             self.picture.size, self.picture.pixels()
         )

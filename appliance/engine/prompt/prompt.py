@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import llama_cpp
+from appliance.engine.native.vision import ContextPointer
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class ImageSpan:
     cells: int
     positions: int
     """How far it advances the sequence: less than `cells` for M-RoPE models such as Qwen's."""
-    evaluate: Callable[[llama_cpp.llama_context_p, int, int], None]
+    evaluate: Callable[[ContextPointer, int, int], None]
     """Given a context, a sequence and its next position, encodes the tile and appends its cells.
 
     It takes seconds on a CPU, needs `cells` free cells, yields no logits and may raise `Problem`.
