@@ -28,7 +28,7 @@ _WORKER = "appliance.engine.inspect"
 _BATCH = 8  # Small, so that a new file does not wait behind a whole library.
 _HASHED_AT_ONCE = 256 * 2**20  # Takes a fraction of a second. Larger files are hashed later.
 _PATIENCE_SECONDS = 120
-_RETRY_SECONDS = 300
+_FIRST_RETRY_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class Inspector:
         self._on_finding = on_finding
         self._findings = _Findings()
         self._failures: dict[str, Facts] = {}
-        """Not kept, and tried again: the cause may be the machine and not the file."""
+        """Not kept, and tried again ever more rarely: the cause may be the machine."""
+        self._pauses: dict[str, int] = {}
         self._unhashable: set[str] = set()
         self._cases: Sequence[Case] = ()
         self._to_inspect, self._to_hash, self._to_save = (asyncio.Event() for _ in range(3))
@@ -126,7 +127,9 @@ class Inspector:
             cause = "It took too long." if isinstance(error, TimeoutError) else str(error)
             fault = f"It could not be inspected, and may be damaged. {cause}"
             self._failures[case.key] = Facts(fault.removesuffix(" Try again."))
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._retry, case.key)
+            pause = self._pauses.get(case.key, _FIRST_RETRY_SECONDS)
+            self._pauses[case.key] = 4 * pause
+            asyncio.get_running_loop().call_later(pause, self._retry, case.key)
             self._on_finding()
 
     def _retry(self, key: str) -> None:

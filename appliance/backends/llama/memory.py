@@ -21,8 +21,7 @@ def main_memory() -> int:
 
 def free_in_cgroups(root: Path) -> Iterator[int]:
     """The room under each limit that applies to this process. `root` is the file system's."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in _lines(root / "proc/self/cgroup"):
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
@@ -31,14 +30,19 @@ def free_in_cgroups(root: Path) -> Iterator[int]:
         # A parent's limit binds too, and a container may see its own group as the top.
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            texts = [(folder / name).read_text() for name in limits if (folder / name).exists()]
-            if numbers := [int(text) for text in texts if text.strip() != "max"]:
+            texts = [text for name in limits for text in _lines(folder / name)]
+            if numbers := [int(text) for text in texts if text != "max"]:
                 yield min(numbers) - int((folder / usage).read_text()) + _cached(folder, totals)
 
 
 def _cached(folder: Path, prefix: str) -> int:
-    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    counts = dict(line.split() for line in _lines(folder / "memory.stat"))
     return sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+
+
+def _lines(path: Path) -> list[str]:
+    """Which of these files exist depends on the system and on the level in the tree."""
+    return path.read_text().splitlines() if path.exists() else []
 
 
 def _held_by_workers() -> int:

@@ -51,8 +51,12 @@ def answer(client, model, **fields):
 
 
 def workers(service):
-    children = psutil.Process(service.process.pid).children()
-    return [child for child in children if child.cmdline()[-1:] == ["appliance.engine"]]
+    return [
+        process
+        for process in psutil.process_iter(["ppid", "cmdline"])
+        if process.info["ppid"] == service.process.pid
+        and "appliance.engine" in (process.info["cmdline"] or ())
+    ]
 
 
 def test_a_chat_model_and_an_embedder_stay_loaded_together_within_the_limit(service, admin):

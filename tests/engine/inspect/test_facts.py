@@ -4,6 +4,7 @@ from appliance.engine.inspect.facts import facts_of
 from appliance.engine.inspect.header import Faulty, header_of
 from appliance.engine.inspect.messages import Subject
 from tests.engine.convert.checkpoints import KV_HEADS, LAYERS, converted, write_bert, write_llama
+from tests.support.tiny_models import write_tiny_model
 
 
 def facts(path, context=None, kv_type="f16"):
@@ -26,6 +27,14 @@ def test_memory_grows_with_the_cache_and_less_with_a_quantised_one(tmp_path):
     cache_bytes = LAYERS * KV_HEADS * 64 * 2 * 2
     assert facts(path).memory_per_token > cache_bytes
     assert facts(path).memory_per_token > facts(path, kv_type="q8_0").memory_per_token
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "lfm2", "mamba"])
+def test_a_layer_with_a_window_or_a_state_takes_less_than_a_full_cache(tmp_path, architecture):
+    for name in ("llama", architecture):
+        write_tiny_model(tmp_path / name, name)
+    full, saving = (facts(tmp_path / name).memory_per_token for name in ("llama", architecture))
+    assert saving < full
 
 
 def test_an_embedder_can_do_nothing_else(tmp_path):
