@@ -24,7 +24,7 @@ MAX_BODY = 64 * 2**20
 MAX_STREAM = 512 * 2**20
 _MAX_ERROR = 2**16
 # Only connecting has a limit of its own: loading a model or reading a prompt may take minutes.
-_EXTENSIONS = {"timeout": {"connect": 4.0}}
+_TIMEOUTS = {"connect": 4.0}
 # llama-server and vLLM close a connection after five idle seconds. Ours are dropped before that.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=3)
 
@@ -79,13 +79,12 @@ class Link:
             self._root + path,
             headers=self._headers,
             content=None if body is None else msgspec.json.encode(body),
-            extensions=_EXTENSIONS,
         )
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                reply = await self._transport.handle_async_request(request)
+                reply = await self._send(request)
                 async with aclosing(reply), aclosing(self._chunks(reply, limit)) as chunks:
                     self.heard_at = time.monotonic()
                     if not reply.is_success:
@@ -97,6 +96,23 @@ class Link:
             raise faults.Silent(self.name, "does not answer") from None
         finally:
             self._deadlines.discard(deadline)
+
+    async def _send(self, request: httpx2.Request) -> httpx2.Response:
+        """llama-server closes a connection after a stream unannounced, so a used one may fail."""
+        steps: set[str] = set()
+
+        async def trace(step: str, _: object) -> None:
+            steps.add(step)
+
+        request.extensions = {"timeout": _TIMEOUTS, "trace": trace}
+        first = None
+        while True:
+            try:
+                return await self._transport.handle_async_request(request)
+            except httpx2.TransportError as error:
+                first = first or error
+                if "connection.connect_tcp.started" in steps or not steps:
+                    raise first from first.__cause__
 
     async def _chunks(self, reply: httpx2.Response, limit: int) -> AsyncGenerator[bytes, None]:
         async with aclosing(reply.aiter_raw()) as chunks:

@@ -16,9 +16,9 @@ _TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type"
 
 
 async def llama_server_embeds(link: Link, name: str) -> bool:
-    """One that embeds finds fault with the empty list. Any other does not get that far."""
+    """One that embeds finds that the input is missing. Any other does not get that far."""
     try:
-        await link.fetch("/v1/embeddings", {"model": name, "input": []}, seconds=_SECONDS)
+        await link.fetch("/v1/embeddings", {"model": name}, seconds=_SECONDS)
     except Refused as refused:
         return refused.code == "invalid_request"
     return True

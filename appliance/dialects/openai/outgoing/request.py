@@ -35,6 +35,8 @@ class Extensions:
     steers_template: bool = False
     """It takes `chat_template_kwargs` and `continue_final_message`."""
     reasoning_field: str = "reasoning_content"
+    strict_when_forced: bool = False
+    """It holds even a forced call to its schema only if the tool is strict."""
 
 
 PLAIN = Extensions()
@@ -43,6 +45,7 @@ VLLM = Extensions(
     {"top_k": "top_k", "min_p": "min_p", "repeat_penalty": "repetition_penalty"},
     steers_template=True,
     reasoning_field="reasoning",
+    strict_when_forced=True,
 )
 
 
@@ -68,7 +71,12 @@ def to_body(request: ResponseRequest, model: Model, extensions: Extensions) -> J
     if others:
         body |= {"logprobs": True, "top_logprobs": others}
     messages = [_message(turn, extensions) for turn in turns_of(request)]
-    return body | {"messages": messages} | _tools(request) | _steering(request, model, extensions)
+    return (
+        body
+        | {"messages": messages}
+        | _tools(request, extensions)
+        | _steering(request, model, extensions)
+    )
 
 
 def _sampling(request: ResponseRequest, model: Model, extensions: Extensions) -> JsonObject:
@@ -83,9 +91,12 @@ def _sampling(request: ResponseRequest, model: Model, extensions: Extensions) ->
     return settings
 
 
-def _tools(request: ResponseRequest) -> JsonObject:
+def _tools(request: ResponseRequest, extensions: Extensions) -> JsonObject:
     if not (tools := offered_tools(request)):
         return {}
+    if forces_call(request) and extensions.strict_when_forced:
+        for tool in tools:
+            tool["function"]["strict"] = True
     several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
     choice = "required" if forces_call(request) else "auto"
     return {"tools": tools, "tool_choice": choice} | (
