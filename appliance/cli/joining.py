@@ -131,7 +131,7 @@ def vetted(
         if fingerprint is None and not _is_this_machine(offer, url):
             _confirm(offer)
     if fingerprint is not None and pairing.bare_fingerprint(fingerprint) != offer.fingerprint:
-        raise Untrusted(f"{offer.service.address} has not that fingerprint. The code was not sent.")
+        raise Untrusted(f"{offer.service.address} has another fingerprint. The code was not sent.")
     return offer, code
 
 

@@ -5,16 +5,12 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 import httpx2
-from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import Encoding
 
-from appliance.client.description import Found, anonymous, normalise_address, read_document
+from appliance.client.description import Found, normalise_address
 from appliance.client.discovery import Search
 from appliance.client.errors import Unreachable, Untrusted, losing_connection, parsed, refusal
 from appliance.client.keyring import Keyring, Pairing
 from appliance.client.trust import Trust
-from appliance.network.issuing import key_fingerprint
 from appliance.protocol.base import validate
 from appliance.protocol.devices import Paired, PairRequest
 from appliance.protocol.errors import Problem
@@ -27,12 +23,8 @@ class Offer:
 
     service: Found
     trust: Trust
-
-    @property
-    def fingerprint(self) -> str | None:
-        """Of the authority that would be pinned. The user must compare it with the box's log."""
-        pem = self.trust.authority
-        return key_fingerprint(x509.load_pem_x509_certificate(pem.encode())) if pem else None
+    fingerprint: str | None = None
+    """Of the authority that would be pinned. The user must compare it with the box's log."""
 
     async def accept(
         self, code: str, device_name: str | None = None, keyring: Keyring | None = None
@@ -74,8 +66,8 @@ async def examine(service: Found) -> Offer:
     if url.scheme == "https":
         # A service behind a proxy, or with its owner's certificate, has no authority in use.
         with suppress(Unreachable):
-            return await _proved(service, Trust.of(url, await _authority(url)))
-    return await _proved(service, Trust.of(url))
+            return await _proved(await _under_own_authority(service))
+    return await _proved(Offer(service, Trust.of(url)))
 
 
 async def examine_link(link: PairingLink, address: str | None = None) -> Offer:
@@ -115,27 +107,23 @@ def bare_fingerprint(typed: str) -> str:
 
 async def _held_to(link: PairingLink, base: httpx2.URL, service: Found) -> Offer:
     if link.fingerprint is None:
-        return await _proved(service, Trust.of(base))
-    url = service.interface("lmsp")
-    offer = Offer(service, Trust(host=base.host, tls=True, authority=await _authority(url)))
+        return await _proved(Offer(service, Trust.of(base)))
+    offer = await _under_own_authority(service)
     if offer.fingerprint != bare_fingerprint(link.fingerprint):
-        raise Untrusted(f"The authority of {service.address} has not the link's fingerprint.")
-    return await _proved(service, offer.trust)
+        raise Untrusted(
+            f"The authority of {service.address} does not match the link's fingerprint."
+        )
+    return await _proved(offer)
 
 
-async def _proved(service: Found, trust: Trust) -> Offer:
-    await trust.prove(service.interface("lmsp"))
-    return Offer(service, trust)
+async def _under_own_authority(service: Found) -> Offer:
+    from appliance.client.authority import fetch_authority
+
+    url = service.interface("lmsp")
+    pem, fingerprint = await fetch_authority(url)
+    return Offer(service, Trust(host=url.host, tls=True, authority=pem), fingerprint)
 
 
-async def _authority(interface: httpx2.URL) -> str:
-    url = interface.join("/authority.crt")
-    async with anonymous() as http:
-        document = await read_document(http, url)
-    try:
-        certificate = x509.load_pem_x509_certificate(document)
-        key_fingerprint(certificate)
-    except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
-        raise Untrusted(f"{url} is not a certificate.") from None
-    # Written out again, so that no second certificate in the file is trusted along with it.
-    return certificate.public_bytes(Encoding.PEM).decode()
+async def _proved(offer: Offer) -> Offer:
+    await offer.trust.prove(offer.service.interface("lmsp"))
+    return offer

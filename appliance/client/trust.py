@@ -46,8 +46,8 @@ class Trust(BaseModel):
     """A certificate in PEM."""
 
     @classmethod
-    def of(cls, url: httpx2.URL, authority: str | None = None) -> Self:
-        return cls(host=url.raw_host.decode(), tls=url.scheme == "https", authority=authority)
+    def of(cls, url: httpx2.URL) -> Self:
+        return cls(host=url.raw_host.decode(), tls=url.scheme == "https")
 
     def check(self, url: httpx2.URL) -> None:
         """Refuse a URL that no connection could make safe."""
