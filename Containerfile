@@ -135,6 +135,7 @@ RUN useradd --uid 10001 --user-group --no-log-init --home-dir /tmp --shell /usr/
     && printf '%s\n' 'state_dir = "/var/lib/lmsp/state"' 'models_dir = "/var/lib/lmsp/models"' \
     'key_file = "/var/lib/lmsp/key/store.key"' "engine.device = '$DEVICE'" > /etc/lmsp-defaults.toml \
     && rm -rf /usr/bin/apt* /usr/bin/dpkg* /usr/sbin/dpkg* /usr/lib/apt /usr/lib/*/libapt* /etc/apt \
+    /usr/lib/dpkg /usr/libexec/dpkg /usr/bin/deb* /etc/cron.daily \
     /usr/bin/perl* /usr/lib/*/perl-base /usr/share/perl5 /usr/lib/*/gconv /usr/share/info \
     /usr/share/locale /usr/share/man /var/cache/* /var/lib/apt /var/lib/dpkg/info /var/log/* \
     && find /usr/share/doc ! -type d ! -name copyright -delete \
