@@ -22,9 +22,9 @@ def backup(
     """Save devices, conversations and tasks under a passphrase, while the service runs."""
     import asyncio
 
+    from appliance import files
     from appliance.config import load_settings
     from appliance.protocol.errors import Problem
-    from appliance.store import files
 
     settings = load_settings()
     passphrase = _passphrase(passphrase_file, confirm=True)

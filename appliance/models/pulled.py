@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appliance.files import sync, write_durably
 from appliance.models.plan import Plan
 from appliance.protocol.errors import Problem
 
@@ -33,25 +34,6 @@ def receipt_in(folder: Path) -> Receipt | None:
         return msgspec.json.decode((folder / _RECEIPT).read_bytes(), type=Receipt)
     except (OSError, ValueError):
         return None
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    """After a power cut the file holds either what it held before or all of `content`."""
-    draft = path.with_name(f".{path.name}.new")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def volume_problem(error: OSError, volume: Path) -> Problem:

@@ -4,10 +4,10 @@ import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from appliance import files
 from appliance.config import Settings
 from appliance.protocol.base import new_id
 from appliance.protocol.errors import Fatal
-from appliance.store import files
 from appliance.store.database import Database
 from appliance.store.devices import DeviceTable
 from appliance.store.folder import database_path, draft_database, locked, preflight, settle_key

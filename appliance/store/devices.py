@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from appliance import files
 from appliance.protocol.devices import Device
 from appliance.protocol.errors import Problem
-from appliance.store import files
 from appliance.store.database import Database
 from appliance.store.schema import DEVICES
 

@@ -8,9 +8,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from appliance import files
 from appliance.config import Settings
 from appliance.protocol.errors import Fatal
-from appliance.store import files, keys
+from appliance.store import keys
 from appliance.store.cipher import Cipher
 from appliance.store.schema import FORMAT, SCHEMA, SECRETS, SERVICE_ID, TABLES
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from appliance import files
 from appliance.protocol.errors import Fatal
-from appliance.store import files
 from appliance.store.cipher import Cipher
 
 _MIN_CHARACTERS = 32

@@ -15,10 +15,11 @@ from typing import BinaryIO
 
 from msgspec import msgpack
 
+from appliance import files
 from appliance.config import Settings
 from appliance.protocol.devices import Device
 from appliance.protocol.errors import Fatal
-from appliance.store import files, keys
+from appliance.store import keys
 from appliance.store.cipher import Cipher
 from appliance.store.devices import DeviceRecord, marked_revoked
 from appliance.store.folder import PlainRow, database_path, draft_database, locked, settle_key

@@ -18,7 +18,7 @@ from appliance import __version__
 from appliance.backends.llama.one_shot import one_shot
 from appliance.config.models import ModelSettings
 from appliance.engine.inspect.messages import Facts, Hash, Hashed, Inspect, Subject
-from appliance.models.pulled import write_durably
+from appliance.files import write_durably
 from appliance.models.volume import File
 from appliance.protocol.errors import Problem
 

@@ -25,3 +25,10 @@ def new_draft(target: Path) -> Path:
     draft.unlink(missing_ok=True)
     draft.touch(mode=0o600)
     return draft
+
+
+def write_durably(target: Path, content: bytes) -> None:
+    """For what is no secret. The file holds either what it held before or all of `content`."""
+    draft = target.with_name(f".{target.name}.new")
+    draft.write_bytes(content)
+    replace(draft, target)
