@@ -33,7 +33,6 @@ _POLICY = (
 _HEADERS = {
     "Cache-Control": "no-cache",
     "Content-Security-Policy": "; ".join(_POLICY),
-    "Cross-Origin-Opener-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     # Looking up the host of a link in an answer would be a way out of the network too.
     "X-DNS-Prefetch-Control": "off",

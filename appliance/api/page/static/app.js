@@ -68,7 +68,7 @@ async function start() {
     visit?.abort();
     visit = new AbortController();
     markCurrent();
-    fill(byId("view"));
+    for (const id of ["view", "tools"]) fill(byId(id));
     const { show } = places.get(name) ?? PLACES.chat;
     return show(app, newScreen(visit.signal), argument);
   }

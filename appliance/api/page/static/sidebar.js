@@ -31,7 +31,8 @@ export function fillSidebar({ description, device, isAdmin, conversations }, pla
   });
 
   async function unpair() {
-    const consequence = "Its conversations are erased from the box, and it needs a new code to return.";
+    const consequence =
+      "Its conversations are erased from the box, and it needs a new code to return.";
     if (!(await confirmed("Unpair this device?", consequence, "Unpair"))) return;
     await call("DELETE", "devices/self");
     leave();
@@ -42,7 +43,11 @@ export function fillSidebar({ description, device, isAdmin, conversations }, pla
     iconButton("leave", "Unpair this device", unpair),
   );
 
-  // On a phone it is a drawer, which closes behind a choice.
+  // On a phone it is a drawer, which holds the focus and closes behind a choice.
+  sidebar.addEventListener("beforetoggle", ({ newState }) => {
+    document.querySelector("main").inert = newState === "open";
+  });
+  sidebar.addEventListener("toggle", ({ newState }) => newState === "open" && sidebar.focus());
   sidebar.onclick = ({ target }) => {
     if (target.closest("a")) sidebar.togglePopover(false);
   };

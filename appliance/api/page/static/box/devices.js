@@ -18,7 +18,12 @@ export function showDevices(app, screen) {
   const list = h("ul", { className: "rows" });
   const showRows = keyedList(list, (device) => deviceRow(device, app.device, refresh));
   const invitation = h("div", { className: "invitation" });
-  const role = h("select", {}, new Option("Chat", "user"), new Option("Chat and run the box", "admin"));
+  const role = h(
+    "select",
+    {},
+    new Option("Chat", "user"),
+    new Option("Chat and run the box", "admin"),
+  );
   let known;
   let expiry;
 
@@ -27,7 +32,14 @@ export function showDevices(app, screen) {
     const newcomer = known && data.find(({ id }) => !known.has(id));
     known = new Set(data.map(({ id }) => id));
     showRows(data);
-    if (newcomer) announce(`${newcomer.name} has paired`);
+    if (newcomer && invitation.querySelector(".qr"))
+      withdraw(isolated(newcomer.name), " has paired.");
+  }
+
+  function withdraw(...reason) {
+    clearTimeout(expiry);
+    fill(invitation, h("p", { className: "hint" }, reason));
+    announce(invitation.textContent);
   }
 
   const form = lineForm("The device may", role, "Show a code", async () => {
@@ -35,8 +47,7 @@ export function showDevices(app, screen) {
     fill(invitation, invite(code));
     announce(`The code is ${code.code}`);
     clearTimeout(expiry);
-    const expire = () => fill(invitation, h("p", { className: "hint" }, "That code has expired."));
-    expiry = setTimeout(expire, CODE_LIFETIME_MS);
+    expiry = setTimeout(() => withdraw("That code has expired."), CODE_LIFETIME_MS);
   });
   screen.setTitle("Devices");
   screen.showSheet(card("Add a device", form, invitation), card("Paired devices", list));
@@ -75,7 +86,7 @@ function deviceRow({ id, name, role }, own, refresh) {
     id === own.id && h("span", { className: "badge loaded" }, "This device"),
   );
   return {
-    node: h("li", {}, h("div", {}, title, seen), id !== own.id && revoke),
+    node: h("li", {}, title, seen, id !== own.id && h("div", { className: "actions" }, revoke)),
     update({ last_seen_at, created_at }) {
       const last = last_seen_at ? `Last seen ${ago(last_seen_at)}` : "Never seen";
       setText(seen, facts(last, `paired ${ago(created_at)}`));

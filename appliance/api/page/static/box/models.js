@@ -51,7 +51,8 @@ function modelRow({ id }, refresh) {
     node: h(
       "li",
       {},
-      h("div", {}, h("div", { className: "name" }, h("h3", {}, isolated(id)), badge), details, where),
+      h("div", { className: "name" }, h("h3", {}, isolated(id)), badge),
+      h("div", {}, details, where),
       h("div", { className: "actions" }, toggle, erase),
     ),
     update(model) {
@@ -78,8 +79,7 @@ function describe(model) {
 }
 
 function placement({ placement, backend }) {
-  if (backend !== "local") return `Runs on ${backend}`;
-  if (!placement) return "";
+  if (!placement) return backend === "local" ? "" : `Runs on ${backend}`;
   const { device, layers, gpu_layers, memory, gpu_memory } = placement;
   return facts(
     `Runs on ${device}`,

@@ -18,7 +18,12 @@ const STAGES = {
 
 export function pullsCard(refresh, signal) {
   const list = h("ul", { className: "rows" });
-  const name = h("input", { required: true, maxLength: 512, spellcheck: false, autocapitalize: "off" });
+  const name = h("input", {
+    required: true,
+    maxLength: 512,
+    spellcheck: false,
+    autocapitalize: "off",
+  });
   name.placeholder = "qwen3:4b";
 
   async function show(task) {
@@ -36,15 +41,20 @@ export function pullsCard(refresh, signal) {
   persist(tasks.page, signal).then(({ data }) => {
     data.filter((task) => task.kind === "pull" && tasks.isActive(task)).forEach(show);
   });
-  const forms = "A short name such as `llama3.2`, a repository as `OWNER/REPO`, or its link on the hub.";
+  const forms =
+    "A short name such as `llama3.2`, a repository as `OWNER/REPO`, or its link on the hub.";
   return card("Pull a model", h("p", { className: "hint" }, withCode(forms)), form, list);
 }
 
 async function followPull({ id, model }, list, signal) {
   const bar = h("progress", { ariaLabel: `Pulling ${model}` });
   const state = h("p", {}, "Starting");
-  const actions = h("div", { className: "actions" }, button("Cancel", () => tasks.cancel(id)));
-  const row = h("li", {}, h("div", {}, h("h3", {}, isolated(model)), bar, state), actions);
+  const actions = h(
+    "div",
+    { className: "actions" },
+    button("Cancel", () => tasks.cancel(id)),
+  );
+  const row = h("li", {}, h("h3", {}, isolated(model)), h("div", {}, bar, state), actions);
   list.append(row);
   for await (const event of tasks.follow(id, signal)) {
     if (event.type === "pull.progress") {
@@ -53,11 +63,15 @@ async function followPull({ id, model }, list, signal) {
       else bar.removeAttribute("value");
       fill(state, facts(STAGES[stage], total && `${size(completed)} of ${size(total)}`));
     } else {
-      const outcome = event.error?.detail ?? (event.model ? `Ready as ${event.model.id}` : "Cancelled");
+      const outcome =
+        event.error?.detail ?? (event.model ? `Ready as ${event.model.id}` : "Cancelled");
       bar.remove();
       fill(state, withCode(outcome));
       state.className = event.error ? "fault" : "";
-      fill(actions, iconButton("close", "Dismiss", () => row.remove()));
+      fill(
+        actions,
+        iconButton("close", "Dismiss", () => row.remove()),
+      );
       announce(`${model}: ${outcome}`);
     }
   }

@@ -16,11 +16,19 @@ export function showBox(_app, screen) {
     const [status, { data }] = await Promise.all([get("status"), get("models")]);
     fill(gauges, readings(status.load).map(gauge));
     const reach = status.network.mode === "lan" ? "open to the local network" : "LAN mode is off";
-    fill(about, facts(`Version ${status.service.version}`, `started ${ago(status.started_at)}`, reach));
+    fill(
+      about,
+      facts(`Version ${status.service.version}`, `started ${ago(status.started_at)}`, reach),
+    );
     models.show(data);
   }
 
-  const panel = h("section", { className: "panel chassis", ariaLabel: "Load and speed" }, gauges, about);
+  const panel = h(
+    "section",
+    { className: "panel chassis", ariaLabel: "Load and speed" },
+    gauges,
+    about,
+  );
   screen.setTitle("Models and load");
   screen.showSheet(panel, models.node, pullsCard(refresh, screen.signal));
   return poll(refresh, screen.signal);

@@ -8,7 +8,12 @@ const MODEL_KEY = "lmsp.model";
 const hasKeyboard = matchMedia("(pointer: fine)");
 
 export class Composer {
-  #text = h("textarea", { rows: 1, dir: "auto", ariaLabel: "Message", placeholder: "Ask anything" });
+  #text = h("textarea", {
+    rows: 1,
+    dir: "auto",
+    ariaLabel: "Message",
+    placeholder: "Ask anything",
+  });
   #models = h("select", { ariaLabel: "Model", hidden: true });
   #send = h("button", { type: "submit", className: "round", ariaLabel: "Send" }, icon("send"));
   #stop;
@@ -16,7 +21,10 @@ export class Composer {
   /** The draft outlives a reload, until `send(text)` says that the box has accepted it. */
   constructor(conversationId, { send, stop }) {
     this.conversationId = conversationId;
-    this.#stop = Object.assign(iconButton("stop", "Stop", stop), { className: "round", hidden: true });
+    this.#stop = Object.assign(iconButton("stop", "Stop", stop), {
+      className: "round",
+      hidden: true,
+    });
     const controls = h("div", {}, this.#models, this.#send, this.#stop);
     this.node = h("form", { className: "composer" }, this.#text, controls);
     this.node.onsubmit = async (event) => {
@@ -41,7 +49,8 @@ export class Composer {
     };
     this.#text.onkeydown = (event) => {
       // On a phone the key makes a new line, and in an input method it picks a word.
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard.matches) return;
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard.matches)
+        return;
       event.preventDefault();
       this.node.requestSubmit();
     };
@@ -61,7 +70,10 @@ export class Composer {
   offer(models, wanted) {
     const loaded = models.find(({ state }) => state === "loaded");
     const choices = [wanted, localStorage.getItem(MODEL_KEY), loaded?.id, models[0]?.id];
-    fill(this.#models, models.map(({ id }) => new Option(id, id)));
+    fill(
+      this.#models,
+      models.map(({ id }) => new Option(id, id)),
+    );
     this.#models.value = choices.find((choice) => models.some(({ id }) => id === choice));
     this.#models.hidden = this.#send.disabled = !models.length;
   }

@@ -48,6 +48,7 @@ export class Conversations extends EventTarget {
       // A stopped turn expires with its task. The completed ones live while the conversation does.
       turn = (await readTurn(metadata.follows)) ?? (await readTurn(previous_response_id));
     }
+    if (!turns.length) this.#forget(id);
     return turns.reverse();
   }
 
@@ -70,6 +71,10 @@ export class Conversations extends EventTarget {
     for (const responseId of [...new Set([...turns.map((turn) => turn.id), ...listed])].sort()) {
       await unlessGone(call("DELETE", `responses/${responseId}`));
     }
+    this.#forget(id);
+  }
+
+  #forget(id) {
     this.#byId.delete(id);
     this.#changed();
   }
@@ -103,11 +108,17 @@ async function readTurn(id) {
   return unlessGone(Promise.all(parts).then(([request, response]) => ({ id, request, response })));
 }
 
+function titleOf(question) {
+  const characters = [...question.replace(/\s+/g, " ")];
+  const cut = characters.length > TITLE_CHARACTERS;
+  return characters.slice(0, TITLE_CHARACTERS).join("") + (cut ? "…" : "");
+}
+
 function requestAfter(last, question) {
   const message = { role: "user", content: question };
   if (!last) {
-    const title = [...question.replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
-    return { input: [message], metadata: { conversation: tasks.randomId(), title } };
+    const metadata = { conversation: tasks.randomId(), title: titleOf(question) };
+    return { input: [message], metadata };
   }
   const { id, request, response } = last;
   const shared = { metadata: { ...request.metadata, follows: id }, truncation: request.truncation };

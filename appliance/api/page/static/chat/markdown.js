@@ -8,10 +8,12 @@ import purify from "../vendor/dompurify/purify.es.mjs";
 import MarkdownIt from "../vendor/markdown-it/markdown-it.esm.min.mjs";
 
 const LINK = /^(https?:\/\/|mailto:)/i;
+const HEADINGS = { h1: "h3", h2: "h3", h3: "h4", h4: "h5", h5: "h6", h6: "h6" };
 const ALLOWED = {
-  ALLOWED_TAGS: (
-    "a blockquote br code em h3 h4 h5 h6 hr li ol p pre s strong table tbody td th thead tr ul"
-  ).split(" "),
+  ALLOWED_TAGS:
+    "a blockquote br code em h3 h4 h5 h6 hr li ol p pre s strong table tbody td th thead tr ul".split(
+      " ",
+    ),
   ALLOWED_ATTR: ["href", "start", "class"],
   ALLOW_ARIA_ATTR: false,
   ALLOW_DATA_ATTR: false,
@@ -31,7 +33,7 @@ parser.renderer.rules.image = (tokens, index) => {
 parser.core.ruler.push("fit_the_page", ({ tokens }) => {
   for (const token of tokens) {
     // The page has the first two levels of headings, and its policy forbids inline styles.
-    if (token.type.startsWith("heading_")) token.tag = `h${Math.min(Number(token.tag[1]) + 2, 6)}`;
+    if (token.type.startsWith("heading_")) token.tag = HEADINGS[token.tag];
     const alignment = token.attrGet("style")?.replace("text-align:", "align-");
     if (alignment) token.attrs = [["class", alignment]];
   }
@@ -60,7 +62,9 @@ export function render(source) {
 export function settledLength(source) {
   // A line that is not finished may yet join the block before it, as "2" does by becoming "2.".
   const lines = source.split("\n").slice(0, -1);
-  const blocks = parser.parse(lines.join("\n"), {}).filter((token) => token.level === 0 && token.map);
+  const blocks = parser
+    .parse(lines.join("\n"), {})
+    .filter((token) => token.level === 0 && token.map);
   const open = blocks.at(-1)?.map[0] ?? 0;
   return lines.slice(0, open).reduce((length, line) => length + line.length + 1, 0);
 }

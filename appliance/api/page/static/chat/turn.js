@@ -1,5 +1,7 @@
 // One question and its answer.
 
+import { get } from "../lmsp/api.js";
+import { POLL_MS, pause, persist } from "../lmsp/patience.js";
 import { follow, isActive, taskIdOf } from "../lmsp/tasks.js";
 import { button, copyButton, withCode } from "../ui/controls.js";
 import { fill, h, setText } from "../ui/dom.js";
@@ -20,6 +22,7 @@ export class TurnView {
   #state = h("p", { className: "working" }, "Waiting for the model");
   #footer = h("div", { className: "turn-footer" }, this.#state);
   #askAgain;
+  #begun = false;
 
   /** `askAgain(settings)` asks the same question in this turn's place. */
   constructor(turn, askAgain) {
@@ -41,7 +44,9 @@ export class TurnView {
   /** Shows the answer as it comes, from its start. Resolves once it has ended. */
   async stream(signal) {
     announce("Waiting for the answer");
+    this.#explainWait(signal);
     for await (const event of follow(taskIdOf(this.turn.id), signal)) {
+      this.#begun = true;
       if (event.type === "response.reasoning.delta") {
         this.#fold.hidden = false;
         this.#reasoning.append(event.delta);
@@ -57,6 +62,14 @@ export class TurnView {
     // A screen reader gets the answer once and whole, not a word at a time.
     const { response } = this.turn;
     announce(facts(this.#answer.node.textContent, ending(response), response.error?.detail));
+  }
+
+  /** A task that waits for an absent upstream or for disk space says so in no event. */
+  async #explainWait(signal) {
+    for (await pause(signal); !this.#begun; await pause(signal, POLL_MS)) {
+      const { error } = await persist(() => get(`tasks/${taskIdOf(this.turn.id)}`), signal);
+      if (error && !this.#begun) setText(this.#state, `Waiting: ${error.detail}`);
+    }
   }
 
   #finish() {

@@ -15,7 +15,8 @@ const NEAR_THE_END = 48;
 export async function showChat(app, screen, conversationId) {
   const { conversations } = app;
   const { signal } = screen;
-  const load = () => Promise.all([conversationId ? conversations.turnsOf(conversationId) : [], chatModels()]);
+  const load = () =>
+    Promise.all([conversationId ? conversations.turnsOf(conversationId) : [], chatModels()]);
   const [turns, models] = await persist(load, signal);
   if (conversationId && !turns.length) {
     location.replace("#chat");
@@ -61,7 +62,8 @@ export async function showChat(app, screen, conversationId) {
 
   function becomeConversation({ conversation, title }) {
     const erase = async () => {
-      if (!(await confirmed("Delete this conversation?", "It is erased from the box.", "Delete"))) return;
+      if (!(await confirmed("Delete this conversation?", "It is erased from the box.", "Delete")))
+        return;
       await conversations.erase(conversation);
       location.replace("#chat");
     };

@@ -33,11 +33,17 @@ export async function showConnect({ description, isAdmin }, screen) {
     : [hint(withCode("Ask an admin of this box for one, or run `lmsp token NAME` on the box."))];
   screen.setTitle("Connect an application");
   screen.showSheet(addresses, card("Token", ...tokens), examples.node);
-  if (values.openai.startsWith("https:") && (await hasOwnAuthority())) addresses.append(trustNote());
+  if (values.openai.startsWith("https:") && (await hasOwnAuthority()))
+    addresses.append(trustNote());
 }
 
 function tokenForm(onToken) {
-  const name = h("input", { required: true, maxLength: 200, dir: "auto", placeholder: "Open WebUI" });
+  const name = h("input", {
+    required: true,
+    maxLength: 200,
+    dir: "auto",
+    placeholder: "Open WebUI",
+  });
   const result = h("div", { className: "stack" });
   const form = lineForm("Name of the application", name, "Create a token", async () => {
     const { token, device } = await post("devices", { name: name.value.trim(), role: "user" });

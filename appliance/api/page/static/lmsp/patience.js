@@ -1,7 +1,7 @@
 // Waiting for a box that is away, and asking again from time to time.
 
 const RETRY_MS = 1000;
-const POLL_MS = 4000;
+export const POLL_MS = 4000;
 
 /** Calls `listener` when a phone is unlocked or changes network. */
 export function onWaking(listener, signal) {

@@ -30,7 +30,10 @@ export const page = (after) => get(`tasks?limit=100${after ? `&after=${after}` :
 export async function* follow(taskId, signal) {
   let after = 0;
   for (;;) {
-    for await (const { id, data } of oneConnection(`tasks/${taskId}/events?after=${after}`, signal)) {
+    for await (const { id, data } of oneConnection(
+      `tasks/${taskId}/events?after=${after}`,
+      signal,
+    )) {
       signal.throwIfAborted();
       after = id;
       const event = JSON.parse(data);

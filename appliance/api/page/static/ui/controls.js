@@ -29,7 +29,8 @@ export function iconButton(name, label, action) {
 
 export function copyButton(label, text) {
   const control = iconButton("copy", label, async () => {
-    if (!isSecureContext) throw new Error("A page may copy only over HTTPS. Select the text instead.");
+    if (!isSecureContext)
+      throw new Error("A page may copy only over HTTPS. Select the text instead.");
     await navigator.clipboard.writeText(text());
     announce("Copied");
     control.replaceChildren(icon("check"));
@@ -87,7 +88,12 @@ export function codeBlock(title, code) {
   return h(
     "div",
     { className: "code-block", dir: "ltr" },
-    h("div", {}, h("span", {}, title), copyButton("Copy the code", () => code.textContent)),
+    h(
+      "div",
+      {},
+      h("span", {}, title),
+      copyButton("Copy the code", () => code.textContent),
+    ),
     h("pre", { tabIndex: 0 }, code),
   );
 }

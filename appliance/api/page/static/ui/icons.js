@@ -13,7 +13,7 @@ const PATHS = {
   plug: "M9 3v5M15 3v5M6 8h12v3a6 6 0 0 1-12 0zM12 17v4",
   plus: "M12 5v14M5 12h14",
   send: "M12 19V5M6 11l6-6 6 6",
-  stop: "M8 8h8v8H8zM9.5 9.5h5v5h-5zM11 11h2v2h-2z",
+  stop: "M6 6h12v12H6z",
   trash: "M4 7h16M9 7V4h6v3M6.5 7l1 13h9l1-13",
 };
 
