@@ -8,9 +8,10 @@ from typing import Any
 
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
-from hypercorn.asyncio.worker_context import WorkerContext
+from hypercorn.asyncio.worker_context import EventWrapper, WorkerContext
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event
+from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.typing import ASGIFramework, LifespanState
 
 # A client that is still sending when the connection closes may never see its refusal.
@@ -41,6 +42,7 @@ class Connection(TCPServer):
         writer: asyncio.StreamWriter,
     ) -> None:
         self._application = app
+        self._turn = _Turn(writer)
         super().__init__(
             ASGIWrapper(self._answer),
             asyncio.get_running_loop(),
@@ -60,9 +62,18 @@ class Connection(TCPServer):
             await super().protocol_send(event)
         except OSError:
             await self.protocol.handle(Closed())
+        if self.writer.is_closing():
+            await self._turn.set()
 
     async def _read_data(self) -> None:
-        await super()._read_data()
+        http1 = self.protocol.protocol
+        assert isinstance(http1, H11Protocol), "TLS offers nothing else"
+        http1.can_read = self._turn
+        http1._check_protocol = _stay_on_http1  # type: ignore[method-assign]
+        try:
+            await super()._read_data()
+        except ConnectionAbortedError:
+            await self.protocol.handle(Closed())
         # Hypercorn would hold a socket that its client has closed for the whole idle time.
         await self.close_when_idle()
 
@@ -76,6 +87,24 @@ class Connection(TCPServer):
         except Exception:
             exchange.discard_body()
             raise
+
+
+async def _stay_on_http1(event: object) -> None:
+    """Hypercorn lets any client switch to HTTP/2, which escapes the limits on a connection."""
+
+
+class _Turn(EventWrapper):
+    """What a pipelined request waits for. Hypercorn's own goes on waiting after a disconnect."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        super().__init__()
+        self._writer = writer
+
+    async def wait(self) -> None:
+        if not self._writer.is_closing():
+            await super().wait()
+        if self._writer.is_closing():
+            raise ConnectionAbortedError
 
 
 class _Exchange:

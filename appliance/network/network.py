@@ -56,6 +56,8 @@ class Network:
                 following = group.create_task(self._lan.follow(lambda: self.on_change()))
                 await stop.wait()
                 following.cancel()
+        # While it exists, commands take it that the service to use is the one on this machine.
+        self._settings.admin_socket.unlink(missing_ok=True)
 
     def visitor(self, scope: Mapping[str, Any]) -> Visitor:
         return self._reception.visitor(scope)

@@ -131,6 +131,8 @@ async def test_a_restart_takes_over_the_port_and_the_socket(settings, monkeypatc
             idle = await connect(settings)
             assert (await ask(idle))[0] == 200
         assert await idle[0].read() == b""
+        assert not settings.admin_socket.exists()
+        settings.admin_socket.touch()  # As a crash would leave it.
 
 
 @on_uvloop
@@ -204,3 +206,27 @@ async def test_websockets_are_refused(settings, monkeypatch):
             b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
         )
         assert b" 403 " in await reader.readline()
+
+
+@on_uvloop
+async def test_no_client_can_switch_to_http2(settings, monkeypatch):
+    async with serving(settings):
+        reader, writer = await connect(settings)
+        writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        assert await reader.readexactly(10) == b"HTTP/1.1 4"
+        upgrade = b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nHTTP2-Settings: "
+        connection = await connect(settings)
+        assert [(await ask(connection, upgrade))[0] for _ in range(2)] == [200, 200]
+
+
+@on_uvloop
+async def test_a_client_that_pipelines_is_served_and_leaves_nothing_behind(settings, monkeypatch):
+    async with serving(settings) as stream_ended:
+        reader, writer = await connect(settings)
+        for path in b"/", b"/endless", b"/":
+            writer.write(b"GET %s HTTP/1.1\r\nHost: localhost\r\n\r\n" % path)
+        await reader.readuntil(b"chunked")
+        writer.transport.abort()
+        await stream_ended.wait()
+        while any("_admit" in task.get_coro().__qualname__ for task in asyncio.all_tasks()):
+            await asyncio.sleep(0.01)
