@@ -1,6 +1,5 @@
 """Getting the bridge a user's token of its own, and running it."""
 
-import errno
 import os
 import socket
 from collections.abc import Collection
@@ -16,6 +15,7 @@ from appliance.client.connection import PairedConnection
 from appliance.client.description import normalise_address
 from appliance.client.trust import Trust
 from appliance.config import load_settings
+from appliance.network.listeners import bind
 from appliance.protocol.errors import Problem
 
 # Go's and Rust's clients keep an idle connection for 90 s, and must be the ones to close it.
@@ -23,24 +23,18 @@ _IDLE_SECONDS = 150
 
 
 def listen(port: int) -> list[socket.socket]:
-    listeners = []
-    for host, family in ("127.0.0.1", socket.AF_INET), ("::1", socket.AF_INET6):
-        try:
-            listeners.append(socket.create_server((host, port), family=family))
-        except OSError as error:
-            has_no_ipv6 = error.errno in {errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT} and listeners
-            if not has_no_ipv6:
-                raise Problem(
-                    "invalid_request",
-                    f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Stop what "
-                    "uses it, which may be Ollama, or choose another with --port.",
-                ) from None
-    return listeners
+    try:
+        return bind(port, beyond_loopback=False)
+    except OSError as error:
+        raise Problem(
+            "invalid_request",
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Stop what uses it, "
+            "which may be Ollama, or choose another with --port.",
+        ) from None
 
 
 async def pair(offer: Offer, code: str) -> Pairing:
-    _keyring().prepare()
-    pairing = await offer.redeem(code, _device_name())
+    pairing = await offer.redeem(code, _device_name(), _keyring())
     if pairing.device.role != "admin":
         _keyring().save(pairing)
         return pairing

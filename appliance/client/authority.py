@@ -2,7 +2,7 @@
 
 import httpx2
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from appliance.client.description import anonymous, read_document
@@ -17,7 +17,9 @@ async def fetch_authority(interface: httpx2.URL) -> tuple[str, str]:
         document = await read_document(http, url)
     try:
         certificate = x509.load_pem_x509_certificate(document)
+        # The fingerprint covers only the key. The signature ties the dates and the limits to it.
+        certificate.verify_directly_issued_by(certificate)
         # Written out again, so that no second certificate in the file is trusted along with it.
         return certificate.public_bytes(Encoding.PEM).decode(), key_fingerprint(certificate)
-    except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
-        raise Untrusted(f"{url} is not a certificate.") from None
+    except (ValueError, TypeError, x509.InvalidVersion, InvalidSignature, UnsupportedAlgorithm):
+        raise Untrusted(f"{url} is not an authority's certificate.") from None

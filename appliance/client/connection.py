@@ -112,7 +112,7 @@ class PairedConnection(Connection):
         async with aclosing(search.results()) as results:
             async for found in results:
                 try:
-                    await pairing.trust.prove(found.interface("lmsp"))
+                    await pairing.trust.prove(found)
                 except Problem as fault:
                     search.faults.append(fault.detail)
                     continue
@@ -125,7 +125,7 @@ class PairedConnection(Connection):
 
 
 class TokenConnection(Connection):
-    """A token that came with an address goes where that address says, and nowhere else."""
+    """A token that came with an address goes where that says, but in the clear only to its host."""
 
     def __init__(self, address: str, token: str, trust: Trust) -> None:
         super().__init__(trust.http(), token)
@@ -135,7 +135,7 @@ class TokenConnection(Connection):
     async def to(cls, address: str, token: str) -> Self:
         found = await _verified_description(address)
         interface = found.interface("lmsp")
-        if address.startswith("https:"):
+        if address.startswith("https:") or interface.scheme == "http":
             Trust.of(httpx2.URL(address)).check(interface)
         connection = cls(address, token, Trust.of(interface))
         connection._keep(found)

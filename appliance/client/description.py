@@ -51,6 +51,9 @@ class Found:
         for offered in self.description.interfaces:
             right_version = kind != "lmsp" or offered.version == LMSP_VERSION
             if offered.kind == kind and offered.transport == "http+json" and right_version:
+                # Paths are appended, so with one of these an impostor could choose the route.
+                if "?" in offered.url or "#" in offered.url:
+                    raise invalid_reply("a URL")
                 return self.resolve(offered.url.rstrip("/") + "/")
         raise Problem("unsupported", f"{self.name} offers no {kind} interface that can be used.")
 
@@ -72,9 +75,9 @@ def normalise_address(typed: str) -> str:
         text = f"[{text}]"
     try:
         url = httpx2.URL(f"http://{text}" if bare else text)
-    except httpx2.InvalidURL:
+    except (httpx2.InvalidURL, ValueError):
         url = httpx2.URL()
-    if not _is_web(url) or url.userinfo or url.query or url.fragment:
+    if not _is_web(url) or url.query or url.fragment:
         raise Problem(
             "invalid_request",
             "That is not an address. Write one like box.local, 192.168.1.20:17832 or "
@@ -86,7 +89,13 @@ def normalise_address(typed: str) -> str:
 
 
 def _is_web(url: httpx2.URL) -> bool:
-    return url.scheme in {"http", "https"} and bool(url.raw_host) and 0 < (url.port or 1) < 2**16
+    try:
+        # The resolver does the same, and its failure is not an OSError.
+        host = url.raw_host.decode().encode("idna")
+    except UnicodeError:
+        return False
+    has_port = 0 < (url.port or 1) < 2**16
+    return url.scheme in {"http", "https"} and bool(host) and has_port and not url.userinfo
 
 
 def anonymous() -> httpx2.AsyncClient:

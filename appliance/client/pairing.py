@@ -30,13 +30,14 @@ class Offer:
         self, code: str, device_name: str | None = None, keyring: Keyring | None = None
     ) -> Pairing:
         keyring = keyring or Keyring.default()
-        keyring.prepare()
-        pairing = await self.redeem(code, device_name or socket.gethostname())
+        pairing = await self.redeem(code, device_name or socket.gethostname(), keyring)
         keyring.save(pairing)
         return pairing
 
-    async def redeem(self, code: str, device_name: str) -> Pairing:
-        """As `accept`, for a caller that keeps the pairing itself."""
+    async def redeem(self, code: str, device_name: str, keyring: Keyring) -> Pairing:
+        """As `accept`, for a caller that saves the pairing in `keyring` itself."""
+        keyring.prepare()
+        await self._spare(keyring.get(self.service.id))
         url = self.service.description.authentication.pairing_url
         if url is None:
             raise Problem("unsupported", f"{self.service.name} does not offer pairing.")
@@ -49,6 +50,8 @@ class Offer:
         if not reply.is_success:
             raise refusal(reply)
         paired = parsed(Paired, reply)
+        if paired.service_id != self.service.id:
+            await self._spare(keyring.get(paired.service_id))
         return Pairing(
             # Over the proved connection, so unlike the description's it is the service's own word.
             service_id=paired.service_id,
@@ -59,6 +62,18 @@ class Offer:
             last_seen=self.service.address,
         )
 
+    async def _spare(self, earlier: Pairing | None) -> None:
+        """Any service can claim an id, and so could take the place of the one that is pinned."""
+        if earlier and earlier.trust.tls:
+            try:
+                await earlier.trust.prove(self.service)
+            except Untrusted as fault:
+                raise Untrusted(
+                    f"{self.service.address} claims the id of {earlier.service_name}, which is "
+                    f"paired already. {fault} If the box itself has changed, run `lmsp disconnect "
+                    "--forget` first."
+                ) from None
+
 
 async def examine(service: Found) -> Offer:
     """For pairing with a bare code. Nothing vouches for the result until the user has."""
@@ -67,6 +82,8 @@ async def examine(service: Found) -> Offer:
         # A service behind a proxy, or with its owner's certificate, has no authority in use.
         with suppress(Unreachable):
             return await _proved(await _under_own_authority(service))
+    elif service.address.startswith("https:"):
+        raise Untrusted(f"{service.address} leads to {url}, which is not HTTPS.")
     return await _proved(Offer(service, Trust.of(url)))
 
 
@@ -121,9 +138,9 @@ async def _under_own_authority(service: Found) -> Offer:
 
     url = service.interface("lmsp")
     pem, fingerprint = await fetch_authority(url)
-    return Offer(service, Trust(host=url.host, tls=True, authority=pem), fingerprint)
+    return Offer(service, Trust(host=url.raw_host.decode(), tls=True, authority=pem), fingerprint)
 
 
 async def _proved(offer: Offer) -> Offer:
-    await offer.trust.prove(offer.service.interface("lmsp"))
+    await offer.trust.prove(offer.service)
     return offer

@@ -12,6 +12,7 @@ from typing import Self
 import httpx2
 from pydantic import BaseModel, ConfigDict
 
+from appliance.client.description import Found
 from appliance.client.errors import Untrusted, reason
 
 if sys.platform == "darwin":
@@ -61,10 +62,14 @@ class Trust(BaseModel):
                 f"{url} is not on {self.host}, and a pairing without HTTPS holds for one host only."
             )
 
-    async def prove(self, url: httpx2.URL) -> None:
-        """Refuse a URL whose server fails the TLS handshake. It is sent nothing."""
+    async def prove(self, service: Found) -> None:
+        """Refuse a service that fails the TLS handshake. It is sent nothing."""
+        url = service.interface("lmsp")
         self.check(url)
-        if url.scheme != "https":
+        if not self.tls:
+            # Or any host on the network could choose the local port that gets the secret.
+            if is_loopback(self.host) and not is_loopback(httpx2.URL(service.address).host):
+                raise Untrusted(f"{service.address} is another machine, and points at this one.")
             return
         try:
             async with asyncio.timeout(CONNECT_SECONDS):

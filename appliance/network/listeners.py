@@ -13,6 +13,14 @@ _NO_IPV6 = {errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL}
 
 
 def listen(port: int, setting: str, *, beyond_loopback: bool) -> list[socket.socket]:
+    """As `bind`, for a port that comes from this setting."""
+    try:
+        return bind(port, beyond_loopback=beyond_loopback)
+    except OSError as error:
+        raise Fatal(_explain(error.errno or 0, port, setting)) from None
+
+
+def bind(port: int, *, beyond_loopback: bool) -> list[socket.socket]:
     """Listen on IPv4, and on IPv6 where the host has it."""
     ipv4, ipv6 = ("0.0.0.0", "::") if beyond_loopback else ("127.0.0.1", "::1")
     listeners: list[socket.socket] = []
@@ -24,20 +32,20 @@ def listen(port: int, setting: str, *, beyond_loopback: bool) -> list[socket.soc
                 continue
             for listener in listeners:
                 listener.close()
-            raise Fatal(_explain(error.errno or 0, address, port, setting)) from None
+            raise
     return listeners
 
 
-def _explain(cause: int, address: str, port: int, setting: str) -> str:
+def _explain(cause: int, port: int, setting: str) -> str:
     change = f"set {setting} (LMSP_{setting.upper().replace('.', '__')}) to"
     if cause == errno.EADDRINUSE:
         return (
-            f"Port {port} is in use on {address}. Stop the program that has it "
+            f"Port {port} is in use. Stop the program that has it "
             f"(`ss -ltnp 'sport = {port}'` names it), or {change} another port."
         )
     if cause == errno.EACCES:
         return f"This user may not listen on port {port}: {change} a port above 1023."
-    return f"Cannot listen on port {port} of {address}: {os.strerror(cause)}."
+    return f"Cannot listen on port {port}: {os.strerror(cause)}."
 
 
 def listen_for_owner(path: Path) -> socket.socket:

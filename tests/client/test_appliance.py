@@ -1,7 +1,6 @@
 """The library against the appliance itself."""
 
 import asyncio
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from appliance.protocol.errors import Problem
 from appliance.protocol.events import TextDelta
 from appliance.protocol.requests import ResponseRequest
 from appliance.protocol.tasks import PullRequest
+from tests.support.lan import Lan
 from tests.support.laptop import link_of
 from tests.support.scripted import MODEL, counted, script
 from tests.support.service import ROOT, Service
@@ -104,8 +104,11 @@ async def test_a_task_is_followed_across_a_restart(tmp_path, ending):
 
 
 @pytest.mark.slow
-def test_the_manuals_example_runs(scripted):
+def test_the_manuals_example_runs(tmp_path):
     example = (ROOT / "docs/library.md").read_text().split("```python\n")[1].partition("```")[0]
-    command = [sys.executable, "-c", example, link_of(scripted)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # In a process of its own, nothing else keeps discovery from the real network.
+    with Lan() as lan:
+        host = lan.host(None)
+        with Service(tmp_path / "box", scripted=True, prefix=host.command()) as service:
+            done = host.run(sys.executable, "-c", example, link_of(service))
     assert (done.stdout, done.stderr) == ("Why is the sky blue?", "")

@@ -1,11 +1,22 @@
 """A code or a token goes only to what has proved to be the service."""
 
 import stat
+from dataclasses import replace
 
 import httpx2
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
-from appliance.client import Keyring, Unreachable, Untrusted, connect, pair
+from appliance.client import (
+    Keyring,
+    Unreachable,
+    Untrusted,
+    connect,
+    discover,
+    examine,
+    pair,
+)
 from appliance.client.trust import Trust
 from appliance.protocol.errors import Problem
 from appliance.protocol.pairing import PairingLink
@@ -151,3 +162,59 @@ async def test_a_given_token_follows_its_address_up_to_tls_and_never_down(
     with pytest.raises(Untrusted):
         await connect(address=secure.address, token=TOKEN)
     assert (plain.secrets, secure.secrets) == ([], ["GET /x/models"])
+
+
+async def test_a_given_token_goes_in_the_clear_to_no_other_host(stand_in):
+    service = stand_in()
+    service.description["interfaces"][0]["url"] = "http://192.0.2.1/x"
+    with pytest.raises(Untrusted, match="one host only"):
+        await connect(address=service.address, token=TOKEN)
+
+
+async def test_a_bare_code_is_not_led_from_https_down_to_http(box, stand_in):
+    box.description["interfaces"] = stand_in().description["interfaces"]
+    [found] = await discover(box.address)
+    with pytest.raises(Untrusted, match="not HTTPS"):
+        await examine(found)
+
+
+async def test_another_machine_cannot_choose_the_local_port_that_gets_a_secret(stand_in):
+    [found] = await discover(stand_in().address)
+    trust = Trust(host="127.0.0.1", tls=False)
+    await trust.prove(found)
+    with pytest.raises(Untrusted, match="another machine"):
+        await trust.prove(replace(found, address="http://192.0.2.1:17832"))
+
+
+@pytest.mark.parametrize(
+    "url", ["{box}/x/devices/self?", "{box}/x/devices/self#", "https://a..b/x"]
+)
+async def test_an_impostors_url_neither_steers_a_request_nor_ends_the_search(
+    box, stand_in, around, url
+):
+    await pair(box.link)
+    impostor = stand_in()
+    impostor.description["interfaces"][0]["url"] = url.format(box=box.origin)
+    async with await connect(address=impostor.address) as client:
+        await client.models()
+    assert box.secrets == ["POST /hello", "GET /x/models"]
+
+
+async def test_an_altered_authority_is_refused_although_its_key_is_the_links(box):
+    genuine = x509.load_pem_x509_certificate(box.authority.pem.encode()).public_bytes(Encoding.DER)
+    ends_sooner = x509.load_der_x509_certificate(genuine.replace(b"21200101", b"20990101"))
+    box.replies["GET /authority.crt"] = ends_sooner.public_bytes(Encoding.PEM)
+    with pytest.raises(Unreachable, match="not an authority's"):
+        await pair(box.link)
+
+
+@pytest.mark.parametrize("described_as_the_box", [True, False])
+async def test_pairing_with_another_service_never_replaces_a_pin(
+    box, stand_in, described_as_the_box
+):
+    pinned = await pair(box.link)
+    other = stand_in(service_id=box.id if described_as_the_box else "its own")
+    other.replies["POST /hello"]["service_id"] = box.id
+    with pytest.raises(Untrusted, match="paired already"):
+        await pair(str(PairingLink(other.address, "ABCDE-FGHJK", other.id)))
+    assert [one.model_dump() for one in Keyring.default().all()] == [pinned.model_dump()]
