@@ -33,9 +33,10 @@ log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 1.9
 _TIDY_SECONDS = 3600
-_NO_ENGINE = (
-    "Local models need llama.cpp, which is not installed. Install it with "
-    "`pip install 'lmsp-appliance[engine]'`, which needs a C++ compiler, and restart."
+_DEVICE_TRIES = 3  # One killed worker must not hide a GPU until the next start.
+NO_ENGINE = (
+    "Local models need llama.cpp, which is not installed. In the project's folder, run "
+    "`scripts/setup` or `pip install '.[engine]'`, which need a C++ compiler, and restart."
 )
 _DRIVER_CRASHED = 'Looking for a GPU crashed. Check its driver, or set engine.device = "cpu".'
 
@@ -72,7 +73,7 @@ class LlamaBackend:
         for chore in self._chores:
             chore.add_done_callback(_log_failure)
         if not self._has_engine:
-            log.warning(_NO_ENGINE)
+            log.warning(NO_ENGINE)
         elif settings.engine.device == "gpu":
             await self._devices_known.wait()
             if not (self._devices and self._devices.gpus):
@@ -100,7 +101,7 @@ class LlamaBackend:
         if not self._library.is_pending(name):
             return None
         if not self._has_engine:
-            return Problem("engine_missing", _NO_ENGINE)
+            return Problem("engine_missing", NO_ENGINE)
         detail = "The model's file is still being inspected. Try again."
         return Problem("backend_unavailable", detail, retry_after=0)
 
@@ -142,7 +143,7 @@ class LlamaBackend:
 
     def status(self) -> JsonObject:
         if not self._has_engine:
-            return {"engine": _NO_ENGINE}
+            return {"engine": NO_ENGINE}
         slots = self._residency.slots
         capacity = self._capacity()
         facts: JsonObject = {
@@ -164,7 +165,7 @@ class LlamaBackend:
 
     async def pull(self, name: str) -> AsyncGenerator[PullProgress | Model, None]:
         if not self._has_engine:
-            raise Problem("engine_missing", _NO_ENGINE)
+            raise Problem("engine_missing", NO_ENGINE)
         async with aclosing(self._pulls.pull(name)) as steps:
             async for step in steps:
                 if isinstance(step, PullProgress):
@@ -247,12 +248,15 @@ class LlamaBackend:
 
     async def _find_devices(self) -> None:
         try:
-            if self._has_engine:
-                self._devices = await find_devices()
+            for _ in range(_DEVICE_TRIES if self._has_engine else 0):
+                try:
+                    self._devices = await find_devices()
+                except Problem as problem:
+                    log.error(f"cannot list the devices: {problem.detail}")
+                    continue
                 if self._settings.engine.device == "cpu":
                     self._devices.gpus = []
-        except Problem as problem:
-            log.error(f"cannot list the devices: {problem.detail}")
+                return
         finally:
             self._devices_known.set()
 
