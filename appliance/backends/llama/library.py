@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +17,20 @@ from appliance.models.volume import File, Found, scan
 
 _POLL_SECONDS = 2
 _REST_FACTOR = 300  # A large or slow folder is looked at more rarely, to keep an idle box idle.
+_CHECK_SECONDS = 2
+_CHECK_THREADS = 32
 
 
 @dataclass(frozen=True)
 class _Sighting:
     found: Found
     case: Case
+
+
+@dataclass(frozen=True)
+class _Check:
+    changed: asyncio.Future[bool]
+    deadline: float
 
 
 class Library:
@@ -33,6 +42,9 @@ class Library:
         """By id. A file that has changed keeps its old entry until it has been inspected."""
         self._sightings: list[_Sighting] = []
         self._pending: list[_Sighting] = []
+        self._checks: dict[str, _Check] = {}
+        # Not the loop's own threads, which a hung mount would use up.
+        self._checkers = ThreadPoolExecutor(_CHECK_THREADS)
         self._changing = asyncio.Lock()
         self._wanted, self._next_scan, self._rebuilt = (asyncio.Event() for _ in range(3))
 
@@ -58,7 +70,7 @@ class Library:
     async def current(self, model: str) -> Entry | None:
         """The entry for the files as they are at this moment."""
         entry = self.entries.get(model)
-        if entry and any(File.at(file.path) != file for file in entry.files):
+        if entry and await self._has_changed(entry):
             await self.settle(lambda found: found.folder == entry.found.folder)
         return self.entries.get(model)
 
@@ -98,6 +110,17 @@ class Library:
         shared = {f for other in self.entries.values() if other.id != entry.id for f in other.files}
         await self.change(remove)
         await self.look()
+
+    async def _has_changed(self, entry: Entry) -> bool:
+        """Files that do not answer, as on a hung network mount, count as unchanged."""
+        check = self._checks.get(entry.id)
+        if not check or check.changed.done():
+            changed = asyncio.get_running_loop().run_in_executor(
+                self._checkers, lambda: any(File.at(file.path) != file for file in entry.files)
+            )
+            check = self._checks[entry.id] = _Check(changed, time.monotonic() + _CHECK_SECONDS)
+        await asyncio.wait([check.changed], timeout=check.deadline - time.monotonic())
+        return check.changed.done() and check.changed.result()
 
     async def _watch(self) -> None:
         while True:

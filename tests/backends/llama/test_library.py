@@ -1,14 +1,18 @@
 """The volume as a user meets it: files come, change and go while the service runs."""
 
+import asyncio
 import hashlib
 import os
 import shutil
 import sys
+import threading
 
 import pytest
 
-from appliance.backends.llama import LlamaBackend, inspector
+from appliance.backends.llama import LlamaBackend, inspector, library
+from appliance.backends.llama.process import crashed, find_devices
 from appliance.config import Settings
+from appliance.models.volume import File
 from appliance.protocol.errors import Problem
 from tests.backends.llama.files import listed, projector, rewritten, split, tiny_gguf
 from tests.support.lmsp import API, problem, respond
@@ -180,6 +184,45 @@ async def test_without_the_engine_the_backend_starts_and_says_what_to_install(
     await backend.refresh()
     assert (backend.models(), backend.explain_missing("other")) == ([], None)
     assert backend.explain_missing("Waiting").code == "engine_missing"
-    with pytest.raises(Problem, match=r"lmsp-appliance\[engine\]"):
+    with pytest.raises(Problem, match=r"\.\[engine\]"):
         await anext(backend.pull("o/r"))
+    await backend.close()
+
+
+async def test_a_hung_mount_holds_one_thread_and_no_request(tmp_path, monkeypatch):
+    (tmp_path / "far.bin").touch()
+    models = library.Library(Settings(state_dir=tmp_path, models_dir=tmp_path), lambda: None)
+    watching = asyncio.create_task(models.run(inspect=False))
+    await models.look()
+    watching.cancel()
+    mounted, stuck, at = threading.Event(), [], File.at
+
+    def hanging(path):
+        stuck.append(path)
+        mounted.wait(5)
+        return at(path)
+
+    monkeypatch.setattr(File, "at", hanging)
+    monkeypatch.setattr(library, "_CHECK_SECONDS", 0.05)
+    entries = [await models.current("far.bin") for _ in range(3)]
+    mounted.set()
+    assert entries == [models.entries["far.bin"]] * 3
+    assert len(stuck) <= 1
+
+
+@pytest.mark.slow
+async def test_the_devices_are_found_though_the_first_look_crashes(tmp_path, monkeypatch):
+    crashes = [crashed("it was killed")]
+
+    async def find():
+        if crashes:
+            raise crashes.pop()
+        return await find_devices()
+
+    monkeypatch.setattr("appliance.backends.llama.backend.find_devices", find)
+    backend = LlamaBackend(Settings(state_dir=tmp_path, models_dir=tmp_path), vault=None)
+    await backend.start()
+    with pytest.raises(Problem, match="removed"):
+        await backend.load("absent")  # It waits for the devices.
+    assert "device" in backend.status()
     await backend.close()
