@@ -42,6 +42,7 @@ class Slot(Generic[R]):
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once there is a runner or a fault."""
     users: int = 0
+    asked_for: bool = False
     last_use: int = 0
     leaving: str | None = None
     """Why it takes no more requests."""
@@ -54,6 +55,8 @@ class Slot(Generic[R]):
 class _Waiter(Generic[R]):
     demand: Demand
     start: Start[R]
+    is_request: bool = True
+    """False for the return of a pinned model, which nobody waits for."""
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     slot: Slot[R] | None = None
     refusal: Problem | None = None
@@ -184,7 +187,7 @@ class Residency(Generic[R]):
         slot: Slot[R] = Slot(first.demand, grant.size, grant.context, self._idle_seconds)
         self.slots[first.demand.model] = slot
         slot.life = asyncio.create_task(self._live(slot, first.start, grant))
-        slot.life.add_done_callback(lambda _: self._vacate(slot))
+        slot.life.add_done_callback(lambda _: self._vacate(slot, first.start))
         # All who wait for it share this load, so two models do not swap for every request.
         for waiter in [w for w in self._queue if w.demand == first.demand]:
             self._admit(waiter, slot)
@@ -203,8 +206,13 @@ class Residency(Generic[R]):
         except asyncio.CancelledError:
             await slot.runner.stop()
 
-    def _vacate(self, slot: Slot[R]) -> None:
+    def _vacate(self, slot: Slot[R], start: Start[R]) -> None:
         del self.slots[slot.demand.model]
+        crashed = slot.runner is not None and not slot.leaving
+        # Once for each crash that follows a request, so that a model cannot crash in a loop.
+        returns = crashed and slot.demand.pinned and slot.asked_for
+        if returns and not self.is_wanted(slot.demand.model):
+            self._queue.append(_Waiter(slot.demand, start, is_request=False))
         slot.leaving = slot.leaving or "its worker ended"
         if not slot.life.cancelled() and (error := slot.life.exception()):
             log.error("a model's load or stop failed", exc_info=error)
@@ -215,7 +223,9 @@ class Residency(Generic[R]):
         self._settle()
 
     def _admit(self, waiter: _Waiter[R], slot: Slot[R]) -> None:
-        slot.users += 1
+        if waiter.is_request:
+            slot.users += 1
+            slot.asked_for = True
         slot.last_use = next(self._uses)
         _stay(slot)
         waiter.slot = slot

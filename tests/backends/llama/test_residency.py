@@ -219,6 +219,26 @@ async def test_a_crashed_worker_is_replaced_for_the_very_next_request(box):
         assert not second.ended.is_set()
 
 
+async def test_a_pinned_model_returns_after_a_crash_but_does_not_crash_in_a_loop(box):
+    pinned = replace(A, pinned=True)
+    for demand in (pinned, B):
+        await box.use(demand)
+    for expected in ({"a"}, set()):
+        for worker in list(box.workers):
+            worker.crash()
+        await turns()
+        assert box.loaded == expected
+
+
+async def test_a_pinned_model_that_returned_can_be_unloaded_for_good(box):
+    await box.use(replace(A, pinned=True))
+    box.workers[0].crash()
+    await turns()
+    await box.residency.unload("a")
+    await turns()
+    assert (box.loads, box.loaded) == (["a", "a"], set())
+
+
 async def test_a_changed_file_is_loaded_once_the_old_ones_requests_have_ended(box):
     busy = await box.begin(A)
     await box.begin(replace(A, version=2))
