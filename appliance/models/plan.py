@@ -14,6 +14,7 @@ from appliance.protocol.errors import Problem
 _PREFERRED = (
     "q4_k_m",
     "mxfp4",
+    "q4_k_xl",
     "q4_k_s",
     "q4_0",
     "iq4_xs",
@@ -24,8 +25,8 @@ _PREFERRED = (
     "bf16",
 )
 _PREFERRED_PROJECTOR = ("f16", "bf16", "q8_0", "f32")
-# Importance matrices and draft models are GGUF files too.
-_ACCESSORY = re.compile(r"imatrix(_\w+)?$|^(mtp|eagle3|dflash)-")
+# Importance matrices and draft models are GGUF files too. `M-Q4_K_M-imatrix` is a model.
+_ACCESSORY = re.compile(r"^(?!.*q[0-9]_).*imatrix(_\w+)?$|^(mtp|eagle3|dflash)-")
 # By `model_type`: llama.cpp's name for it, and the tags that it converts to, the default first.
 _CONVERSIONS = {
     "llama": ("llama", ("q8_0", "f16")),
@@ -121,13 +122,20 @@ def _choose(name: HubName, tagged: dict[str, FileSet]) -> tuple[str, FileSet]:
     if name.tag:
         stem = name.tag.removesuffix(".gguf")
         by_stem = (tag for tag, files in tagged.items() if files.stem == stem)
-        wanted = [name.tag, f"ud-{name.tag}", *by_stem]
+        wanted = [*_spellings(name.tag), *by_stem]
+    elif len(tagged) == 1:
+        wanted = list(tagged)
     else:
-        wanted = list(tagged if len(tagged) == 1 else _PREFERRED)
+        wanted = [spelling for tag in _PREFERRED for spelling in _spellings(tag)]
     for tag in wanted:
         if tag in tagged:
             return tag, tagged[tag]
     return _refuse(name, f"has no {(name.tag or _PREFERRED[0]).upper()} file", tagged)
+
+
+def _spellings(tag: str) -> tuple[str, str]:
+    """Unsloth publishes some quantisations only in its own variant, as `UD-Q4_K_M`."""
+    return tag, f"ud-{tag}"
 
 
 def _refuse(name: HubName, cause: str, tags: Iterable[str]) -> NoReturn:

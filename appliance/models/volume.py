@@ -1,6 +1,7 @@
 """What lies in the model folders, told from names and sizes alone."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from appliance.models.filenames import FileSet, file_sets, is_gguf
 from appliance.models.pulled import Receipt, receipt_in
 
 _OTHER_FORMATS = {".bin", ".ggml", ".onnx", ".pt", ".pth", ".safetensors"}
+_FORMAT_SUFFIX = re.compile(r"[-_.]gguf(?=:)")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,12 @@ class Found:
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        return self.receipt.aliases if self.receipt else ()
+        if not self.receipt:
+            return ()
+        # Most repositories' names end in `-GGUF`, which nobody thinks of as the model's.
+        plain = _FORMAT_SUFFIX.sub("", self.id)
+        shorter = (plain, plain.rsplit(":", 1)[0]) if plain != self.id else ()
+        return *self.receipt.aliases, *shorter
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -55,6 +55,9 @@ def test_a_name_chooses_one_model_with_all_of_its_parts(name, tag, files):
         (["m.f16.gguf", "m.Q8_0.gguf", "m.Q2_K.gguf"], "q8_0"),
         (["gpt-oss-20b-MXFP4.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf"], "mxfp4"),
         (["model.gguf"], "model"),
+        (["m-Q8_0.gguf", "m-MXFP4_MOE.gguf", "m-UD-Q4_K_M.gguf"], "ud-q4_k_m"),
+        (["m-Q8_0.gguf", "m-UD-Q4_K_XL.gguf"], "ud-q4_k_xl"),
+        (["m-IQ4_XS-imatrix.gguf", "m-imatrix.gguf"], "iq4_xs"),
     ],
 )
 def test_without_q4_k_m_the_nearest_thing_is_taken(paths, tag):

@@ -2,10 +2,11 @@ import os
 
 from appliance.models.plan import Plan
 from appliance.models.pulled import PulledModels, receipt_in
+from appliance.models.volume import scan
 
 
-def begun(pulled, tag):
-    plan = Plan("o/r", "commit", tag, {})
+def begun(pulled, tag, repository="o/r"):
+    plan = Plan(repository, "commit", tag, {})
     file = pulled.workspace(plan) / "files" / "m.gguf"
     file.parent.mkdir(parents=True)
     file.touch()
@@ -31,3 +32,10 @@ def test_only_a_pull_that_was_given_up_long_ago_loses_its_files(tmp_path):
     _, recent = begun(pulled, "recent")
     pulled.drop_abandoned({resumed.key})
     assert [file.exists() for file in (old, in_use, recent)] == [False, True, True]
+
+
+def test_a_model_answers_to_its_repositorys_name_without_gguf(tmp_path):
+    pulled = PulledModels(tmp_path)
+    pulled.publish(*begun(pulled, "q8_0", "o/Tiny-GGUF"))
+    (found,) = scan(tmp_path, [])
+    assert found.names == ("tiny-gguf:q8_0", "tiny-gguf", "tiny:q8_0", "tiny")

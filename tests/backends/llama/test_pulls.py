@@ -84,7 +84,7 @@ def test_a_model_is_pulled_used_and_deleted_from_the_command_line(hub, service, 
     assert hub.downloads == [("Tiny-Q4_K_M.gguf", 0)]
     model = listed(admin)["tiny-gguf:q4_k_m"]
     assert model["digest"] == hashlib.sha256(content).hexdigest()
-    for name in ("hf.co/Maker/Tiny-GGUF", "maker/tiny-gguf:Q4_K_M", "tiny-gguf"):
+    for name in ("hf.co/Maker/Tiny-GGUF", "maker/tiny-gguf:Q4_K_M", "tiny-gguf", "tiny"):
         assert respond(admin, "Hello", name, max_output_tokens=1)["model"] == model["id"]
     service.lmsp("unload", "tiny-gguf")
     assert "available" in service.lmsp("models").stdout
