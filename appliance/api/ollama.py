@@ -1,6 +1,8 @@
 """The Ollama interface."""
 
+import asyncio
 import time
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from quart import Blueprint, Response
@@ -8,9 +10,9 @@ from quart import Blueprint, Response
 from appliance.api.context import admin, body, caller, core, reply
 from appliance.api.streaming import NDJSON, stream_reply
 from appliance.api.task_events import task_events
-from appliance.dialects.framing import line
+from appliance.core import feed
 from appliance.dialects.ollama import VERSION, embeddings, models
-from appliance.dialects.ollama.answer import Answer
+from appliance.dialects.ollama.answer import Answer, LoadStream
 from appliance.dialects.ollama.options import RunBody
 from appliance.dialects.ollama.request import ChatBody, GenerateBody, only_loads, to_request
 from appliance.dialects.results import why_unfinished
@@ -106,9 +108,9 @@ async def make_model(digest: str = "") -> Response:
 async def _answer(given: ChatBody | GenerateBody) -> Response:
     answer = Answer(given)
     if only_loads(given):
-        # One line is a whole answer and a whole stream alike.
-        done = answer.without_output(await _load_or_unload(given))
-        return Response(line(done), content_type="application/json")
+        if given.stream:
+            return await stream_reply(_loading(given), LoadStream(answer), NDJSON)
+        return reply(answer.without_output(await _load_or_unload(given)))
     converted = to_request(given)
     if given.stream:
         return await stream_reply(core().responses.stream(caller(), converted), answer, NDJSON)
@@ -120,6 +122,17 @@ async def _embed(given: embeddings.EmbedBody) -> Embeddings:
         return await core().responses.embed(caller(), embeddings.to_request(given))
     await _load_or_unload(given)
     return Embeddings(given.model, vectors=[], input_tokens=0)
+
+
+async def _loading(given: RunBody) -> AsyncGenerator[list[str], None]:
+    """Heartbeats, and last what was done."""
+    work = asyncio.create_task(_load_or_unload(given))
+    try:
+        while not (await asyncio.wait([work], timeout=feed.HEARTBEAT_SECONDS))[0]:
+            yield []
+        yield [work.result()]
+    finally:
+        work.cancel()
 
 
 async def _load_or_unload(given: RunBody) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.scripted import MODEL, script
 from tests.support.sdks import ollama_client, says
+from tests.support.service import Service
 
 SHOW = script({"show": "request"})
 TWO_CALLS = script(
@@ -122,6 +123,16 @@ def test_an_empty_request_loads_and_with_keep_alive_0_unloads(ollama_sdk, call):
     assert loaded.expires_at.year > 2100
     assert send("plain", keep_alive=0).done_reason == "unload"
     assert "plain" not in running(ollama_sdk)
+
+
+@pytest.mark.slow
+def test_a_slow_load_keeps_the_connection_alive_and_an_early_error_its_status(tmp_path):
+    env = {"SCRIPTED_HEARTBEAT": "0.2", "SCRIPTED_LOAD_SECONDS": "1"}
+    with Service(tmp_path, scripted=True, env=env) as service:
+        device = service.device()
+        reply = device.post("/api/generate", json={"model": "plain"})
+        assert (reply.text[0], reply.json()["done_reason"]) == (" ", "load")
+        assert device.post("/api/generate", json={"model": "absent"}).status_code == 404
 
 
 def test_keep_alives_add_no_line(ollama_sdk):

@@ -103,6 +103,7 @@ class ScriptedBackend:
         self._forgotten.append(response_id or owner)
 
     async def load(self, model, keep_alive=None):
+        await asyncio.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
         self._models[model].state = "loaded"
         self._models[model].placement = Placement(layers=2, memory=2000)
 

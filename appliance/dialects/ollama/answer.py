@@ -80,6 +80,16 @@ class Answer(LineStream):
         return {"id": call.id, "function": function}
 
 
+class LoadStream(LineStream):
+    """The one line that answers a request with nothing to generate."""
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+
+    def encode(self, reason: str) -> bytes:
+        return line(self._answer.without_output(reason))
+
+
 def nanoseconds(seconds: float) -> int:
     """At least 1, since clients divide by these to show a speed."""
     return max(1, round(seconds * 1e9))
