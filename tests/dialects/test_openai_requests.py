@@ -108,6 +108,9 @@ def test_functions_in_a_namespace_are_offered_under_its_name():
         ({"reasoning_effort": "none"}, False),
         ({"reasoning_effort": "minimal"}, "low"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, False),
+        ({"chat_template_kwargs": {"thinking": True}}, True),
+        ({"chat_template_kwargs": {"reasoning_effort": "high"}}, "high"),
+        ({"chat_template_kwargs": {"reasoning_effort": "high", "enable_thinking": False}}, False),
     ],
 )
 def test_reasoning_is_switched_either_way(fields, reasoning):

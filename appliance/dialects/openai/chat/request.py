@@ -124,7 +124,16 @@ class SchemaFormat(Fields):
 class TemplateSettings(Fields):
     """Where vLLM and llama-server take the switch for reasoning."""
 
-    enable_thinking: Bool | None = None
+    enable_thinking: Bool | None = Field(
+        default=None, validation_alias=AliasChoices("enable_thinking", "thinking")
+    )
+    reasoning_effort: Effort | None = None
+
+    @property
+    def effort(self) -> Effort | bool | None:
+        if self.enable_thinking is False:
+            return False
+        return self.reasoning_effort or self.enable_thinking
 
 
 class ChatBody(Generation):
@@ -164,7 +173,7 @@ class ChatBody(Generation):
 @converter
 def to_request(body: ChatBody) -> ResponseRequest:
     tools, tool_choice = _tools(body)
-    effort = body.reasoning_effort or body.chat_template_kwargs.enable_thinking
+    effort = body.reasoning_effort or body.chat_template_kwargs.effort
     return ResponseRequest(
         **body.settings(max_output_tokens=body.max_completion_tokens or body.max_tokens),
         input=[item for message in body.messages for item in _items(message)],
