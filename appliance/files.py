@@ -19,9 +19,13 @@ def replace(draft: Path, target: Path) -> None:
     sync(target.parent)
 
 
+def draft_of(target: Path) -> Path:
+    return target.with_name(target.name + ".draft")
+
+
 def new_draft(target: Path) -> Path:
     """An empty, owner-only file beside `target`, to be filled and then passed to `replace`."""
-    draft = target.with_name(target.name + ".draft")
+    draft = draft_of(target)
     draft.unlink(missing_ok=True)
     draft.touch(mode=0o600)
     return draft

@@ -1,6 +1,7 @@
 """Decides who a request is from before Quart reads any of its body, and logs it afterwards."""
 
 import logging
+import re
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from quart import Quart
 
 from appliance.core import Core
 from appliance.core.devices import OWNER
+from appliance.core.memory import Reserve
 from appliance.network.network import Network
 from appliance.network.visitors import Visitor
 from appliance.protocol.description import DESCRIPTION_PATH
@@ -32,6 +34,8 @@ _OPEN_IN_THE_CLEAR = {"/", f"/{DESCRIPTION_PATH}", "/authority.crt", "/help", "/
 _STATIC = "/static/"
 _OPEN = _OPEN_IN_THE_CLEAR | {"/pair", "/lmsp/v1/pair", "/lmsp/v1/openapi.json", "/api/version"}
 _OPEN_BODY_BYTES = 8192
+# A request's target may be a whole URL, or anything. Quart fails on some that are no path.
+_BEFORE_PATH = re.compile(r"(\w+://[^/]*)?/?")
 
 
 @dataclass
@@ -41,6 +45,8 @@ class Call:
     core: Core
     network: Network
     visitor: Visitor
+    reserve: Reserve = field(init=False)
+    """Adds to the request's share of memory."""
     device: Device | None = None
     refusal: Problem | None = None
     """Raised in place of the route, or of its body if that turns out too large."""
@@ -48,11 +54,22 @@ class Call:
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     """Unwound when the request is over, however it ended."""
 
-    def check_body_size(self, size: int) -> None:
+    def __post_init__(self) -> None:
+        self.reserve = self.cleanup.enter_context(self.core.memory.share())
+
+    def check_body(self, size: int, *, arrived: int = 0) -> None:
+        """`size` is what is declared or has come so far, and `arrived` the latest part of it."""
+        if self.refusal:
+            return
         limit = self.core.settings.limits.body if self.device else _OPEN_BODY_BYTES
-        if size > limit and not self.refusal:
+        if size > limit:
             setting = " (limits.body)" if self.device else ""
             self.refusal = Problem("too_large", f"The body is over {limit} bytes{setting}.")
+            return
+        try:
+            self.reserve(arrived)
+        except Problem as problem:
+            self.refusal = problem
 
 
 def call_in(scope: Any) -> Call:
@@ -72,7 +89,7 @@ def _limited(receive: ASGIReceiveCallable, call: Call) -> ASGIReceiveCallable:
             if event["type"] != "http.request":
                 return event
             received += len(event["body"])
-            call.check_body_size(received)
+            call.check_body(received, arrived=len(event["body"]))
             if not call.refusal:
                 return event
             if not cut:
@@ -98,6 +115,7 @@ class Guard:
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
         assert scope["type"] == "http", "the listeners pass on nothing else"
+        scope["path"] = _BEFORE_PATH.sub("/", scope["path"], count=1)
         began = time.monotonic()
         call = Call(self._core, self._network, self._network.visitor(scope))
         try:
@@ -105,7 +123,7 @@ class Guard:
         except Problem as problem:
             call.refusal = problem
         declared = _header(scope, b"content-length")
-        call.check_body_size(int(declared) if declared.isdecimal() else 0)
+        call.check_body(int(declared) if declared.isdecimal() else 0)
         status: int | None = None
 
         async def note_status(event: ASGISendEvent) -> None:

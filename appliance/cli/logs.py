@@ -27,7 +27,7 @@ class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         kind = "AUDIT" if record.name == "appliance.audit" else record.levelname
         facts = (f"{key}={_quoted(str(value))}" for key, value in _facts(record).items())
-        return " ".join((_time(record), kind, _printable(record.getMessage()), *facts))
+        return " ".join((_time(record), kind, _printable(_message(record)), *facts))
 
 
 class _Json(logging.Formatter):
@@ -36,9 +36,17 @@ class _Json(logging.Formatter):
             "time": _time(record),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": _message(record),
         }
         return json.dumps(entry | _facts(record), default=str)
+
+
+def _message(record: logging.LogRecord) -> str:
+    if record.name.partition(".")[0] == "appliance":
+        return record.getMessage()
+    # asyncio quotes a failed call's arguments and exception, and pydantic's warnings quote values
+    # on their later lines.
+    return f"fault in {record.name}" if record.exc_info else record.getMessage().partition("\n")[0]
 
 
 def _facts(record: logging.LogRecord) -> dict[str, object]:

@@ -31,6 +31,8 @@ def backup(
     if file == Path("-"):
         asyncio.run(_download(settings, passphrase, sys.stdout.buffer))
         return
+    if file.exists() and not file.is_file():
+        raise Problem("invalid_request", f"{file} is no plain file. Name one, or - for the output.")
     try:
         draft = files.new_draft(file)
         try:
@@ -98,6 +100,10 @@ async def _download(settings: "Settings", passphrase: str, target: BinaryIO) -> 
 
 
 def _passphrase(file: Path | None, *, confirm: bool) -> str:
-    if file:
+    if file is None:
+        asked = typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True)
+        return str(asked)
+    try:
         return file.read_text(encoding="utf-8-sig").rstrip("\n")
-    return str(typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True))
+    except UnicodeDecodeError:
+        raise typer.BadParameter(f"{file} is not text in UTF-8. Save it as that.") from None

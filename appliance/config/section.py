@@ -15,7 +15,21 @@ def _as_list(value: object) -> object:
     return value
 
 
-ConfigPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+def _absolute(path: Path) -> Path:
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} has no home folder; give the whole path") from None
+
+
+def _not_blank(value: object) -> object:
+    """An unset shell variable leaves an empty path, which would mean the working folder."""
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty; give a path, or leave the setting out")
+    return value
+
+
+ConfigPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_absolute)]
 AsList = BeforeValidator(_as_list)
 Strings = Annotated[list[str], NoDecode, AsList]
 

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 from appliance.backends.contract import Backend, Puller
 from appliance.config import Settings
+from appliance.core import errands
 from appliance.core.admission import Admission, revoked
 from appliance.core.catalog import Catalog
 from appliance.core.devices import Devices
 from appliance.core.feed import as_problem
 from appliance.core.generation import Runtime
+from appliance.core.memory import RequestMemory
 from appliance.core.metrics import Metrics
 from appliance.core.pairing import Code, Pairing
 from appliance.core.provision import provision
@@ -38,11 +41,12 @@ class Core:
         self.backends = backends
         self.started_at = now()
         self.metrics = Metrics()
+        self.memory = RequestMemory(settings.limits.request_memory)
         self.devices = Devices(store.devices)
         self.pairing = Pairing(self.devices)
         self.catalog = Catalog(settings, list(backends.values()))
         self._admission = Admission(settings.limits, self.devices, store.devices)
-        runtime = Runtime(self.catalog, store.turns, Quarantine(), self.metrics)
+        runtime = Runtime(self.catalog, store.turns, Quarantine(), self.metrics, self.memory)
         self.tasks = Tasks(store.tasks, runtime, puller, self._admission, self._forget)
         self.responses = Responses(runtime, self._admission, self.tasks, self._forget)
 
@@ -70,13 +74,16 @@ class Core:
         self.devices.disown(device_id, by=by.id)
         self.pairing.device_revoked(device_id)
         self._admission.interrupt(device_id, revoked())
-        # The token is dead in memory now, so the rest must happen even if the caller leaves.
-        await asyncio.shield(self._erase_device(device_id))
+        await errands.to_the_end(self._erase_device(device_id))
 
     async def _erase_device(self, device_id: str) -> None:
+        """The mark is set first and removed last, so that a kill in between loses no step."""
+        await self.store.devices.mark(device_id)
         await self.tasks.wait_for(device_id)
-        await self.store.devices.remove(device_id)
-        await self._forget(device_id)
+        try:
+            await self._forget(device_id)
+        finally:
+            await self.store.devices.remove(device_id)
 
     async def _forget(self, owner: str, response_id: str | None = None) -> None:
         for backend in self.backends.values():
@@ -86,17 +93,23 @@ class Core:
         # Half the retention, if that is shorter, keeps expiry prompt.
         pause = min(_HOUSEKEEPING_SECONDS, self.settings.retention_days * 12 * 3600)
         while True:
-            try:
-                await self.store.devices.finish_removals()
-                await erase_expired(self.store.database)
-                await self.devices.save_last_seen()
-                await self.store.database.compact()
-            except Exception as error:
-                log.warning(as_problem(error).detail)
+            chores: list[Callable[[], Awaitable[None]]] = [
+                *(partial(self._erase_device, marked) for marked in self.store.devices.marked()),
+                partial(erase_expired, self.store.database),
+                self.devices.save_last_seen,
+                self.store.database.compact,
+            ]
+            for chore in chores:
+                # On a full disk the first ones fail, and the last makes room.
+                try:
+                    await chore()
+                except Exception as error:
+                    log.warning(as_problem(error).detail)
             await asyncio.sleep(pause)
 
     async def _close(self) -> None:
         self.stop()
+        await errands.all_ended()
         await self.tasks.wait_for()
         with suppress(Problem):
             await self.devices.save_last_seen()

@@ -36,8 +36,7 @@ class Admission:
                 "is its limit (limits.storage_per_device). Delete responses and tasks that it no "
                 "longer needs, or send store: false.",
             )
-        if reason := self.barred(owner):
-            raise reason
+        self.confirm(owner)
         if len(self._work.get(owner, ())) >= self._limits.requests_per_device:
             raise Problem(
                 "rate_limited",
@@ -46,14 +45,19 @@ class Admission:
                 retry_after=2,
             )
 
+    def confirm(self, owner: str) -> None:
+        if reason := self.barred(owner):
+            raise reason
+
     def barred(self, owner: str) -> Problem | None:
-        """A token is checked before the body is read, and may be revoked while that arrives."""
+        """A token is checked when its request begins, and may be revoked at any later await."""
         if self._closed:
             return shutting_down()
         return None if self._devices.exists(owner) else revoked()
 
     @contextmanager
     def track(self, owner: str, interrupt: Interrupt) -> Iterator[None]:
+        """Take one of the device's places. No await may lie between `check` and this."""
         work = self._work.setdefault(owner, set())
         work.add(interrupt)
         if reason := self.barred(owner):

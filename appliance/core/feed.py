@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from appliance.protocol.errors import Problem
 from appliance.store.tasks import Progress
@@ -23,13 +24,17 @@ class Signal:
         self._event.set()
         self._event.clear()
 
-    async def wait(self, seconds: float | None = None) -> bool:
-        """False if the time ran out."""
-        try:
+    async def wait(self, seconds: float | None = None) -> None:
+        with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                return await self._event.wait()
-        except TimeoutError:
-            return False
+                await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        """Wait for the condition to hold, or for the time to run out."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._event.wait()
 
 
 class Feed:
@@ -47,10 +52,12 @@ class Feed:
     def drained(self) -> bool:
         return self._producer.done() and not self.pending
 
-    async def take(self) -> Progress:
-        """All that is new. It is empty after a heartbeat's silence, and may be at the end."""
-        if not (self.pending or self._producer.done()):
-            await self.changed.wait(HEARTBEAT_SECONDS)
+    async def take(self, *, for_events: bool = False) -> Progress:
+        """All that is new: once there is anything, or an event, and after a heartbeat at most."""
+        await self.changed.until(
+            lambda: (self.pending.events if for_events else self.pending) or self._producer.done(),
+            HEARTBEAT_SECONDS,
+        )
         taken, self.pending = self.pending, Progress()
         return taken
 

@@ -15,6 +15,7 @@ from appliance.core.capabilities import check_request
 from appliance.core.catalog import Catalog, Listing
 from appliance.core.draft import choice_of, total_usage
 from appliance.core.feed import Feed
+from appliance.core.memory import RequestMemory, Reserve
 from appliance.core.metrics import Metrics
 from appliance.core.quarantine import Quarantine
 from appliance.protocol.errors import Problem
@@ -33,6 +34,7 @@ class Runtime:
     turns: TurnTable
     quarantine: Quarantine
     metrics: Metrics
+    memory: RequestMemory
 
 
 class Generation:
@@ -45,11 +47,13 @@ class Generation:
         response_id: str,
         created_at: datetime,
         seed: int,
+        is_task: bool = False,
     ) -> None:
         self.request = request
         self.model = request.model
         self._runtime = runtime
         self._owner = owner
+        self._is_task = is_task
         self._id = response_id
         self._created_at = created_at
         self._seed = seed if request.seed is None else request.seed
@@ -60,7 +64,7 @@ class Generation:
         self._stop_reasons: dict[int, StopReason] = {}
         self._usages: list[Usage] = []
 
-    async def plan(self) -> tuple[Listing, ResponseRequest]:
+    async def plan(self, reserve: Reserve) -> tuple[Listing, ResponseRequest]:
         """The model and the request as a backend gets it, or the problem that stands in the way."""
         request = self.request
         listing = await self._runtime.catalog.resolve(self.model)
@@ -73,8 +77,9 @@ class Generation:
             "truncation": request.truncation or listing.settings.truncation,
             "disk_cache": request.store if request.disk_cache is None else request.disk_cache,
         }
-        if request.previous_response_id is not None:
-            earlier = await self._runtime.turns.history(self._owner, request.previous_response_id)
+        if (previous := request.previous_response_id) is not None:
+            earlier, size = await self._runtime.turns.history(self._owner, previous)
+            reserve(size)
             update["input"] = earlier + request.items
         whole = request.model_copy(update=update)
         check_request(listing.model, whole)
@@ -83,8 +88,12 @@ class Generation:
     async def produce(self, feed: Feed, *, suspect: bool = False) -> None:
         """Generate what has not been absorbed yet."""
         began = time.monotonic()
-        with self._runtime.metrics.waiting() as accept:
-            listing, whole = await self.plan()
+        unfinished = set(range(self.request.n)) - self._stop_reasons.keys()
+        if not unfinished:
+            return
+        share = self._runtime.memory.share(accepted=self._is_task)
+        with share as reserve, self._runtime.metrics.waiting() as accept:
+            listing, whole = await self.plan(reserve)
 
             async def collect(choice: int) -> None:
                 seeded = whole.model_copy(update={"seed": _nth_seed(self._seed, choice)})
@@ -95,14 +104,18 @@ class Generation:
                         accept()
                         self._time(time.monotonic() - began, has_output=bool(batch.events))
                         self._hand_over(feed.pending, choice, batch)
+                        if batch.finish:
+                            unfinished.discard(choice)
                         if feed.pending:
                             feed.changed.notify()
 
             quarantine = self._runtime.quarantine.enter(self.model, suspect=suspect)
             async with quarantine, asyncio.TaskGroup() as group:
-                for choice in range(self.request.n):
-                    if choice not in self._stop_reasons:
-                        group.create_task(collect(choice))
+                for choice in sorted(unfinished):
+                    group.create_task(collect(choice))
+        if unfinished:
+            # A task group passes over a job that was cancelled from inside its backend.
+            raise RuntimeError("a backend's job stopped without finishing")
 
     def absorb(self, progress: Progress) -> None:
         """Count this as delivered. A task calls it only for what is on disk."""

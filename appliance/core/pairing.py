@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from appliance.core.devices import Devices
+from appliance.core.errands import to_the_end
 from appliance.core.feed import Signal
 from appliance.protocol.base import now
 from appliance.protocol.devices import Device, Role
@@ -65,6 +66,32 @@ class Pairing:
         return code
 
     async def redeem(self, typed: str, name: str, peer: str) -> tuple[Device, str]:
+        return await to_the_end(self._redeem(typed, name, peer))
+
+    async def add_without_code(self, name: str, role: Role, *, by: str) -> tuple[Device, str]:
+        async def add() -> tuple[Device, str]:
+            async with self._adding:
+                return await self._add(name, role, via=by)
+
+        return await to_the_end(add())
+
+    def device_revoked(self, device_id: str) -> None:
+        self._keep(lambda code: code.issuer != device_id)
+        self._changed.notify()
+
+    def show_again(self) -> None:
+        self._changed.notify()
+
+    async def keep_first_code(self, show: Callable[[Code], None]) -> None:
+        """While there is no device, keep a live admin code on show."""
+        while True:
+            if self._devices.all():
+                await self._changed.wait()
+            else:
+                show(self.issue("admin", None))
+                await self._changed.wait((LIFETIME - _OVERLAP).total_seconds())
+
+    async def _redeem(self, typed: str, name: str, peer: str) -> tuple[Device, str]:
         async with self._adding:
             allowances = self._allowances(peer)
             # The limit holds for a right code too, or it would not slow a guesser at all.
@@ -88,26 +115,6 @@ class Pairing:
             "`lmsp pair` on the box, or from an admin's device.",
             param="code",
         )
-
-    async def add_without_code(self, name: str, role: Role, *, by: str) -> tuple[Device, str]:
-        async with self._adding:
-            return await self._add(name, role, via=by)
-
-    def device_revoked(self, device_id: str) -> None:
-        self._keep(lambda code: code.issuer != device_id)
-        self._changed.notify()
-
-    def show_again(self) -> None:
-        self._changed.notify()
-
-    async def keep_first_code(self, show: Callable[[Code], None]) -> None:
-        """While there is no device, keep a live admin code on show."""
-        while True:
-            if self._devices.all():
-                await self._changed.wait()
-            else:
-                show(self.issue("admin", None))
-                await self._changed.wait((LIFETIME - _OVERLAP).total_seconds())
 
     async def _add(self, name: str, role: Role, *, via: str) -> tuple[Device, str]:
         paired = await self._devices.add(name, role, via=via)

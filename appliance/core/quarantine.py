@@ -24,8 +24,7 @@ class Quarantine:
         room = self._rooms.setdefault(model, _Room())
         room.suspects += suspect
         try:
-            while room.inside if suspect else room.suspects:
-                await room.changed.wait()
+            await room.changed.until(lambda: not (room.inside if suspect else room.suspects))
             room.inside += 1
             try:
                 yield

@@ -1,13 +1,13 @@
 """Plain requests, which belong to their connection, and the responses that they stored."""
 
-import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from appliance.core.admission import Admission
 from appliance.core.capabilities import check_embedder
-from appliance.core.feed import Feed
+from appliance.core.errands import to_the_end
+from appliance.core.feed import Feed, as_problem
 from appliance.core.generation import Generation, Runtime
 from appliance.core.tasks import Forget, Tasks
 from appliance.protocol.base import new_id, now
@@ -51,9 +51,9 @@ class Responses:
         try:
             with self._admission.track(device.id, feed.interrupt):
                 while not feed.drained:
-                    progress = await feed.take()
+                    progress = await feed.take(for_events=True)
                     generation.absorb(progress)
-                    if progress.events or not (progress or feed.drained):
+                    if progress.events or not feed.drained:
                         begun = True
                         yield progress.events
         finally:
@@ -76,25 +76,29 @@ class Responses:
         """A stored response, or the one that a task is making or left unfinished."""
         turn = await self._runtime.turns.get(device.id, response_id)
         turn = turn or await self._tasks.turn(device, task_id_of(response_id))
-        if turn is None or turn.response.id != response_id:
+        if turn is None:
             raise _not_found()
         return turn
 
     async def delete(self, device: Device, response_id: str) -> None:
-        await self._tasks.abandon(device.id, task_id_of(response_id))
-        if not await self._runtime.turns.delete(device.id, response_id):
-            raise _not_found()
-        await self._forget(device.id, response_id)
+        async def erase() -> None:
+            async with self._tasks.halted(device.id, task_id_of(response_id)):
+                erased = await self._runtime.turns.delete(device.id, response_id)
+            if not erased:
+                raise _not_found()
+            await self._forget(device.id, response_id)
+
+        await to_the_end(erase())
 
     async def embed(self, device: Device, request: EmbeddingRequest) -> Embeddings:
         await self._admission.check(device.id, stores=False)
-        listing = await self._runtime.catalog.resolve(request.model)
-        check_embedder(listing.model)
-        own = request.model_copy(update={"model": listing.model.id})
-        result: asyncio.Future[Embeddings] = asyncio.Future()
+        results: list[Embeddings] = []
 
         async def produce(_: Feed) -> None:
-            result.set_result(await listing.backend.embed(own, device.id))
+            listing = await self._runtime.catalog.resolve(request.model)
+            check_embedder(listing.model)
+            own = request.model_copy(update={"model": listing.model.id})
+            results.append(await listing.backend.embed(own, device.id))
 
         feed = Feed(produce)
         try:
@@ -105,7 +109,7 @@ class Responses:
             await feed.close()
         if feed.failure:
             raise feed.failure
-        return result.result()
+        return results[0]
 
     async def _end(
         self, device: Device, generation: Generation, failure: Problem | None
@@ -114,8 +118,8 @@ class Responses:
         if turn:
             try:
                 await self._runtime.turns.add(device.id, turn)
-            except Problem as problem:
-                event, _ = generation.end("failed", problem)
+            except Exception as error:
+                event, _ = generation.end("failed", as_problem(error))
         return event
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from appliance.core.feed import Feed, Signal, as_problem
@@ -20,7 +21,9 @@ Work = Generation | Pull
 
 # An fsync for every token would take the processor from the engine.
 _COMMIT_SECONDS = 0.04
-_RETRY_SECONDS = 1.0
+# Each try reads the journal again, so the pause between two grows.
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 10.0
 _WAITED_OUT = {"backend_unavailable", "disk_full"}
 # A suspect is cleared by getting this many commits past the point of the crash. It fails when it
 # has crashed the worker this often on its own without getting any further.
@@ -33,10 +36,12 @@ _STOPPED = Problem("internal_error", "The attempt was stopped.")
 
 class TaskRun:
     def __init__(
-        self, table: TaskTable, owner: str, task: Task, new_work: Callable[[], Work]
+        self, table: TaskTable, owner: str, task: Task, new_work: Callable[[], Work], footprint: int
     ) -> None:
         self.owner = owner
         self.task = task
+        self.footprint = footprint
+        """The bytes of memory that its request takes."""
         self.work = new_work()
         self.last = Entry(0, 0, Progress())
         """The latest entry that is known to be on disk."""
@@ -49,6 +54,9 @@ class TaskRun:
         self._abandoned = False
         self._suspect = False
         self._crashes = 0
+        self._pause = _FIRST_PAUSE_SECONDS
+        # An unfinished task comes with an error only when its record is damaged.
+        self._fault = Problem.from_details(task.error) if task.error else None
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -60,14 +68,31 @@ class TaskRun:
         self._abandoned = True
         self._interrupt(reason)
 
+    def reinstate(self) -> None:
+        """Undo `abandon`, so that it can be run again."""
+        self._abandoned = False
+
     async def run(self) -> None:
         while not self._abandoned:
             try:
-                if await self._attempt():
+                if await (self._give_up(self._fault) if self._fault else self._attempt()):
                     return
             except Exception as error:
-                # Nothing could be recorded, not even a failure. What was recorded still stands.
-                await self._wait_out(as_problem(error))
+                problem = as_problem(error)
+                if self._fault or problem.code == "disk_full":
+                    # Not even a failure can be recorded. What was recorded still stands.
+                    await self._wait_out(problem)
+                else:
+                    self._fault = problem
+
+    async def _give_up(self, fault: Problem) -> bool:
+        """End after a fault that another try would meet again, such as a damaged journal."""
+        with suppress(Exception):
+            await self._recall()
+        if position := await self._table.position(self.task.id):
+            self.last = position
+            await self._end("failed", fault)
+        return True
 
     async def _attempt(self) -> bool:
         """Carry on from what is on disk. Returns whether the task has ended."""
@@ -115,6 +140,7 @@ class TaskRun:
                     await self._table.append(self.owner, self.task.id, entry)
                     self.work.absorb(progress)
                     self._publish(entry, status="running", error=None)
+                    self._pause = _FIRST_PAUSE_SECONDS
                     commits += bool(progress.records)
                     if self._suspect and commits >= _COMMITS_TO_CLEAR:
                         # It leaves the model to the next suspect, and then rejoins the others.
@@ -143,7 +169,8 @@ class TaskRun:
     async def _wait_out(self, problem: Problem) -> None:
         self._publish(self.last, status="queued", error=problem.details())
         if not self._abandoned:
-            await self._stopped.wait(_RETRY_SECONDS)
+            await self._stopped.wait(self._pause)
+            self._pause = min(self._pause * 1.25, _LONGEST_PAUSE_SECONDS)
 
     def _publish(self, entry: Entry, **fields: object) -> None:
         self.last = entry

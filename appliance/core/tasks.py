@@ -2,13 +2,17 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from hashlib import sha256
+
+from pydantic_core import to_json
 
 from appliance.backends.contract import Puller
 from appliance.core import feed
 from appliance.core.admission import Admission
+from appliance.core.errands import to_the_end
 from appliance.core.generation import Generation, Runtime
 from appliance.core.pull import Pull
 from appliance.core.task_run import TaskRun, Work
@@ -16,6 +20,7 @@ from appliance.protocol.base import new_id, now
 from appliance.protocol.devices import Device
 from appliance.protocol.errors import Problem
 from appliance.protocol.events import Event
+from appliance.protocol.json_text import footprint
 from appliance.protocol.responses import Response
 from appliance.protocol.tasks import (
     PullTaskRequest,
@@ -25,6 +30,7 @@ from appliance.protocol.tasks import (
     TaskRequest,
     response_id_of,
 )
+from appliance.store.database import damaged
 from appliance.store.tasks import Submission, TaskTable
 from appliance.store.turns import Turn
 
@@ -49,14 +55,20 @@ class Tasks:
         self._forget = forget
         self._runs: dict[str, TaskRun] = {}
         self._drivers: dict[str, asyncio.Task[None]] = {}
-        self._accepting: set[asyncio.Task[Task]] = set()
 
     async def resume_all(self) -> None:
         for owner, task_id in await self._table.unfinished():
             task = await self._table.get(owner, task_id)
-            submission = await self._table.submission(owner, task_id)
-            if task and submission:
-                self._start(owner, task, submission)
+            assert task, "nothing else writes to the store yet"
+            submission = None
+            with suppress(Problem):
+                submission = await self._table.submission(owner, task_id)
+            if submission is None:
+                # The run fails at once. It needs some request only to know its kind of ending.
+                task.error = damaged(task_id).details()
+                blank = {"kind": task.kind, "request": {"model": "", "input": ""}}
+                submission = Submission.model_validate({"work": blank, "seed": 0})
+            self._start(owner, task, submission)
 
     async def submit(
         self, device: Device, work: TaskRequest, idempotency_key: str | None = None
@@ -75,12 +87,9 @@ class Tasks:
             created_at=now(),
             model=work.request.model,
         )
-        await self._check(device.id, task, submission)
-        # Once the write is under way the task must start, even if the client leaves.
-        accepting = asyncio.create_task(self._accept(device.id, task, submission, key))
-        self._accepting.add(accepting)
-        accepting.add_done_callback(self._accepting.discard)
-        accepted = await asyncio.shield(accepting)
+        with self._admission.track(device.id, lambda _: None):
+            await self._check(device.id, task, submission)
+            accepted = await to_the_end(self._accept(device.id, task, submission, key))
         return task if accepted.id == task.id else await self._repeated(device, accepted, work)
 
     async def get(self, device: Device, task_id: str) -> Task:
@@ -91,9 +100,9 @@ class Tasks:
         raise _not_found()
 
     async def page(self, device: Device, after: str | None, limit: int) -> TaskList:
-        stored = await self._table.page(device.id, after, limit + 1)
-        tasks = [run.task if (run := self._runs.get(task.id)) else task for task in stored[:limit]]
-        return TaskList(data=tasks, next=tasks[-1].id if len(stored) > limit else None)
+        page = await self._table.page(device.id, after, limit)
+        page.data = [run.task if (run := self._runs.get(task.id)) else task for task in page.data]
+        return page
 
     async def turn(self, device: Device, task_id: str) -> Turn | None:
         """A task's request, with its response as far as it has come."""
@@ -115,25 +124,41 @@ class Tasks:
                 await run.changed.wait()
                 if run.task.status == "queued" and run.task.error:
                     raise Problem.from_details(run.task.error)
-        return await self.get(device, task_id)
+        task = await self.get(device, task_id)
+        if not task.has_ended:
+            # Its run stopped without an end, so the service is stopping or it is being erased.
+            raise self._admission.barred(device.id) or _not_found()
+        return task
 
     async def delete(self, device: Device, task_id: str) -> None:
         """Stop the task and erase it. A response that it stored stays."""
-        await self.abandon(device.id, task_id)
-        if not await self._table.delete(device.id, task_id):
-            raise _not_found()
-        if not await self._runtime.turns.get(device.id, response_id_of(task_id)):
-            await self._forget(device.id, response_id_of(task_id))
 
-    async def abandon(self, owner: str, task_id: str) -> None:
+        async def erase() -> None:
+            async with self.halted(device.id, task_id):
+                erased = await self._table.delete(device.id, task_id)
+            if not erased:
+                raise _not_found()
+            if not await self._runtime.turns.has(device.id, response_id_of(task_id)):
+                await self._forget(device.id, response_id_of(task_id))
+
+        await to_the_end(erase())
+
+    @asynccontextmanager
+    async def halted(self, owner: str, task_id: str) -> AsyncIterator[None]:
+        """Stop a task, if it runs, for erasing it. If that fails, it carries on."""
         if run := self._run(owner, task_id):
             run.abandon()
             await asyncio.wait([self._drivers[task_id]])
+        try:
+            yield
+        except Exception:
+            if run and not run.task.has_ended and task_id not in self._runs:
+                run.reinstate()
+                self._drive(run)
+            raise
 
     async def wait_for(self, owner: str | None = None) -> None:
         """Until a device's tasks, or all, have stopped running."""
-        if self._accepting:
-            await asyncio.wait(self._accepting)
         ids = [task_id for task_id, run in self._runs.items() if owner in (None, run.owner)]
         if ids:
             await asyncio.wait([self._drivers[task_id] for task_id in ids])
@@ -141,44 +166,42 @@ class Tasks:
     async def follow(
         self, device: Device, task_id: str, after: int = 0
     ) -> AsyncGenerator[list[tuple[int, Event]], None]:
-        """Yields events with their ids, and an empty list at once and as a heartbeat.
+        """Yields events with their ids: at once what there is, and an empty list as a heartbeat.
 
-        A follower that lags reads the journal, so it costs the task neither time nor memory. The
-        stream ends without a last event if the service stops or the task is erased.
+        The stream ends without a last event if the service stops or the task is erased.
         """
-        await self.get(device, task_id)
-        yield []
-        while not self._admission.barred(device.id):
-            run = self._runs.get(task_id)
-            if run and run.last.last_event <= after:
-                if not await self._news(run, after):
-                    yield []
-                continue
-            if run and run.last.first_event <= after + 1:
-                entries = [run.last]
-            elif not (
-                entries := await self._table.entries(
-                    device.id, task_id, after_event=after, limit=_ENTRIES_AT_ONCE
-                )
-            ):
-                return
-            yield [
-                (number, event)
-                for entry in entries
-                for number, event in enumerate(entry.progress.events, entry.first_event)
-                if number > after
-            ]
-            after = entries[-1].last_event
 
-    async def _news(self, run: TaskRun, after: int) -> bool:
-        """False after a heartbeat's time with no new event; commits without events do not count."""
-        try:
-            async with asyncio.timeout(feed.HEARTBEAT_SECONDS):
-                while run.task.id in self._runs and run.last.last_event <= after:
-                    await run.changed.wait()
-        except TimeoutError:
-            return False
-        return True
+        def has_news() -> bool:
+            run = self._runs.get(task_id)
+            return not run or run.last.last_event > after
+
+        await self.get(device, task_id)
+        events = await self._events_after(device.id, task_id, after)
+        while True:
+            yield events
+            after = events[-1][0] if events else after
+            if run := self._runs.get(task_id):
+                await run.changed.until(has_news, feed.HEARTBEAT_SECONDS)
+            running = task_id in self._runs
+            events = await self._events_after(device.id, task_id, after)
+            if self._admission.barred(device.id) or not (events or running):
+                return
+
+    async def _events_after(self, owner: str, task_id: str, after: int) -> list[tuple[int, Event]]:
+        """A follower that lags reads the journal, so it costs the task neither time nor memory."""
+        run = self._runs.get(task_id)
+        if run and run.last.first_event <= after + 1:
+            entries = [run.last]
+        else:
+            entries = await self._table.entries(
+                owner, task_id, after_event=after, limit=_ENTRIES_AT_ONCE
+            )
+        return [
+            (number, event)
+            for entry in entries
+            for number, event in enumerate(entry.progress.events, entry.first_event)
+            if number > after
+        ]
 
     def _run(self, owner: str, task_id: str) -> TaskRun | None:
         run = self._runs.get(task_id)
@@ -194,6 +217,7 @@ class Tasks:
             response_id=response_id_of(task.id),
             created_at=task.created_at,
             seed=submission.seed,
+            is_task=True,
         )
         # An alias may come to mean another model; the task keeps to the one that it began with.
         generation.model = task.model
@@ -205,7 +229,8 @@ class Tasks:
             self._puller.check(task.model)
             return
         try:
-            await work.plan()
+            with self._runtime.memory.share() as reserve:
+                await work.plan(reserve)
         except Problem as problem:
             if problem.code != "backend_unavailable":
                 raise
@@ -214,6 +239,8 @@ class Tasks:
     async def _accept(
         self, owner: str, task: Task, submission: Submission, key: bytes | None
     ) -> Task:
+        # Writes keep their order, so a revocation from here on erases this task too.
+        self._admission.confirm(owner)
         accepted = await self._table.add(owner, task, submission, key)
         if accepted.id == task.id:
             self._start(owner, task, submission)
@@ -229,18 +256,24 @@ class Tasks:
         return await self.get(device, earlier.id)
 
     def _start(self, owner: str, task: Task, submission: Submission) -> None:
-        run = TaskRun(self._table, owner, task, partial(self._work, owner, task, submission))
+        new_work = partial(self._work, owner, task, submission)
+        self._drive(TaskRun(self._table, owner, task, new_work, footprint(to_json(submission))))
+
+    def _drive(self, run: TaskRun) -> None:
+        task_id = run.task.id
 
         async def drive() -> None:
+            share = self._runtime.memory.share(accepted=True)
             try:
-                with self._admission.track(owner, run.abandon):
+                with share as reserve, self._admission.track(run.owner, run.abandon):
+                    reserve(run.footprint)
                     await run.run()
             finally:
-                del self._runs[task.id], self._drivers[task.id]
+                del self._runs[task_id], self._drivers[task_id]
                 run.changed.notify()
 
-        self._runs[task.id] = run
-        self._drivers[task.id] = asyncio.create_task(drive())
+        self._runs[task_id] = run
+        self._drivers[task_id] = asyncio.create_task(drive())
 
 
 def _not_found() -> Problem:

@@ -1,6 +1,5 @@
 """What all wire types share: ids, times, and how forgiving a request is read."""
 
-from codecs import BOM_UTF8
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,7 +12,6 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import from_json
 from ulid import ULID
 
 from appliance.protocol.errors import Problem
@@ -66,15 +64,6 @@ class Output(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
 
 
-def parse_json(body: bytes) -> Any:
-    try:
-        return from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise Problem(
-            "invalid_json", f"The body is not valid JSON: {error}. Send one JSON object in UTF-8."
-        ) from None
-
-
 def validate(shape: type[T] | TypeAdapter[T], data: object) -> T:
     """Read a client's data as `shape`, or raise a problem that names the faulty fields."""
     try:
@@ -87,7 +76,8 @@ def validate(shape: type[T] | TypeAdapter[T], data: object) -> T:
 
 def invalid_request(error: ValidationError) -> Problem:
     faults = error.errors(include_url=False, include_input=False)[:3]
-    fields = [".".join(map(str, fault["loc"])) or "body" for fault in faults]
-    reasons = [fault["msg"].removeprefix("Value error, ") for fault in faults]
+    # Both may quote a key or a tag of the client's, of any length.
+    fields = [".".join(map(str, fault["loc"]))[:200] or "body" for fault in faults]
+    reasons = [fault["msg"].removeprefix("Value error, ")[:400] for fault in faults]
     detail = "; ".join(f"{field}: {reason}" for field, reason in zip(fields, reasons, strict=True))
     return Problem("invalid_request", f"Correct the request. {detail}", param=fields[0])

@@ -7,7 +7,8 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 from appliance.protocol.base import Bool, Float, Input, JsonObject, WholeFloats
 from appliance.protocol.items import ImagePart, Item, Message, ToolResult
 
-# These stand well above what real clients send. They bound the work done before a refusal.
+# These stand well above what real clients send. They bound the work done before a refusal, as
+# does `fail_fast`: without it, every bad member of a collection is described.
 MAX_ITEMS = 20_000
 MAX_TOOLS = 512
 MAX_STOP_STRINGS = 64
@@ -68,7 +69,7 @@ class ResponseRequest(Sampling):
     model: str = Field(max_length=512)
     input: Annotated[
         Annotated[str, Tag("text")]
-        | Annotated[list[Item], Field(max_length=MAX_ITEMS), Tag("items")],
+        | Annotated[list[Item], Field(max_length=MAX_ITEMS, fail_fast=True), Tag("items")],
         Discriminator(lambda value: "items" if isinstance(value, list) else "text"),
     ]
     instructions: str | None = None
@@ -83,7 +84,7 @@ class ResponseRequest(Sampling):
     stop: StopString | Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[Float, Field(ge=-100, le=100)]
-    ] = {}
+    ] = Field(default={}, fail_fast=True)
     """By token id. -100 bans a token."""
     logprobs: Annotated[int, Field(strict=True, ge=0, le=20), WholeFloats] | None = None
     """Report each answer token's log-probability, with this many of the likeliest others."""
@@ -105,7 +106,7 @@ class ResponseRequest(Sampling):
     """Whether the conversation may reach the encrypted cache on disk. Defaults to `store`."""
     previous_response_id: str | None = Field(default=None, max_length=128)
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = (
-        Field(default={}, max_length=16)
+        Field(default={}, max_length=16, fail_fast=True)
     )
 
     @model_validator(mode="after")

@@ -39,12 +39,16 @@ class Task(Output):
     """Once the task has ended. A response that failed or was cancelled keeps what it had."""
     error: ProblemDetails | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in {"queued", "running"}
+
 
 class TaskList(Output):
     data: list[Task]
     """Newest first."""
     next: str | None = None
-    """Pass this as `after` for the next page."""
+    """Pass this as `after` for the next page. A page of large results ends early."""
 
 
 def response_id_of(task_id: str) -> str:
@@ -53,4 +57,5 @@ def response_id_of(task_id: str) -> str:
 
 
 def task_id_of(response_id: str) -> str:
-    return "task_" + response_id.removeprefix("resp_")
+    """What is no response's id gives no task's."""
+    return response_id.replace("resp_", "task_", 1) if response_id.startswith("resp_") else ""

@@ -10,7 +10,7 @@ from appliance.protocol.base import new_id
 from appliance.protocol.errors import Fatal
 from appliance.store.database import Database
 from appliance.store.devices import DeviceTable
-from appliance.store.folder import database_path, draft_database, locked, preflight, settle_key
+from appliance.store.folder import database_path, locked, preflight, settle_key, write_database
 from appliance.store.retention import Retention
 from appliance.store.schema import SECRETS, SERVICE_ID
 from appliance.store.secrets import Secrets
@@ -27,7 +27,7 @@ class Store:
         self.database = database
         self.secrets = Secrets(database)
         self.devices = DeviceTable(database, settings.state_dir)
-        self.turns = TurnTable(database, retention)
+        self.turns = TurnTable(database, retention, settings.limits.body)
         self.tasks = TaskTable(database, retention, self.turns)
 
 
@@ -49,10 +49,11 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
 def _open_database(settings: Settings) -> Database:
     cipher = settle_key(settings)
     path = database_path(settings)
+    if not path.exists():
+        write_database(settings, cipher, [(SECRETS.name, [SERVICE_ID], new_id("svc").encode())])
     try:
-        if not path.exists():
-            first_row = (SECRETS.name, [SERVICE_ID], new_id("svc").encode())
-            files.replace(draft_database(settings, cipher, [first_row]), path)
+        # What a killed restore or rotation left would outlast every deletion.
+        files.draft_of(path).unlink(missing_ok=True)
         return Database(path, cipher)
     except (sqlite3.Error, OSError) as error:
         raise Fatal(

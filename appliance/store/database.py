@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from appliance.protocol.errors import Problem
 from appliance.store.cipher import Cipher
 from appliance.store.schema import Table
 
 T = TypeVar("T")
+Record = TypeVar("Record", bound=BaseModel)
 Operation = Callable[[sqlite3.Connection], T]
 
 _PRAGMAS = """
@@ -38,7 +41,10 @@ class Database:
 
     async def read(self, operation: Operation[T]) -> T:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._read_thread, operation, self._reader)
+        try:
+            return await loop.run_in_executor(self._read_thread, operation, self._reader)
+        except sqlite3.DatabaseError as error:
+            raise _explained(error) from None
 
     async def write(self, operation: Operation[T]) -> T:
         """Run `operation` atomically, in the order of the calls, and return once it is on disk.
@@ -57,7 +63,7 @@ class Database:
         loop = asyncio.get_running_loop()
         try:
             await loop.run_in_executor(self._write_thread, self._writer.executescript, script)
-        except sqlite3.OperationalError as error:
+        except sqlite3.DatabaseError as error:
             raise _explained(error) from None
 
     async def close(self) -> None:
@@ -77,9 +83,13 @@ class Database:
         try:
             return table.unseal(self.cipher, row)
         except ValueError:
-            raise Problem(
-                "store_damaged", f"The stored record {row[0]} is damaged. Delete it or restore it."
-            ) from None
+            raise damaged(row[0]) from None
+
+    def load(self, table: Table, row: Sequence[object], shape: type[Record]) -> Record:
+        try:
+            return shape.model_validate_json(self.unseal(table, row))
+        except ValueError:
+            raise damaged(row[0]) from None
 
     async def _commit_waiting(self) -> None:
         loop = asyncio.get_running_loop()
@@ -108,8 +118,20 @@ class Database:
         return [self._commit([operation])[0] for operation in operations]
 
 
+def damaged(record_id: object) -> Problem:
+    return Problem(
+        "store_damaged",
+        f"The stored record {record_id} is damaged. Delete it, or restore a backup.",
+    )
+
+
 def _explained(error: Exception) -> Exception:
-    if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname in _NO_SPACE:
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith("SQLITE_CORRUPT"):
+        return Problem(
+            "store_damaged", "The store is damaged. Restore a backup with `lmsp restore --replace`."
+        )
+    if name in _NO_SPACE:
         return Problem(
             "disk_full",
             f"The appliance cannot write its state ({error}). Nothing stored was lost. Free some "

@@ -1,5 +1,7 @@
 """Paired devices."""
 
+import asyncio
+import logging
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,8 @@ from appliance.protocol.devices import Device
 from appliance.protocol.errors import Problem
 from appliance.store.database import Database
 from appliance.store.schema import DEVICES
+
+log = logging.getLogger(__name__)
 
 _MARK = "revoked-"
 
@@ -31,13 +35,16 @@ class DeviceTable:
         self._state_dir = state_dir
 
     async def all(self) -> list[DeviceRecord]:
-        revoked = marked_revoked(self._state_dir)
-        rows = await self._database.read(lambda db: db.execute(DEVICES.select).fetchall())
-        return [
-            DeviceRecord.model_validate_json(self._database.unseal(DEVICES, row))
-            for row in rows
-            if row[0] not in revoked
-        ]
+        """A device whose record is damaged is left out, and has to pair again."""
+        revoked = self.marked()
+        records = []
+        for row in await self._database.read(lambda db: db.execute(DEVICES.select).fetchall()):
+            try:
+                if row[0] not in revoked:
+                    records.append(self._database.load(DEVICES, row, DeviceRecord))
+            except Problem:
+                log.error("a device's record is damaged", extra={"facts": {"device": row[0]}})
+        return records
 
     async def add(self, record: DeviceRecord) -> None:
         plain = record.model_dump_json().encode()
@@ -55,16 +62,22 @@ class DeviceTable:
         query = "UPDATE devices SET sealed = ? WHERE id = ?"
         await self._database.write(lambda db: db.executemany(query, rows).rowcount)
 
-    async def remove(self, device_id: str) -> None:
-        """Remove a device and all that it stored.
+    async def mark(self, device_id: str) -> None:
+        """Make a revocation last, by an empty file. That needs no block of a full disk."""
 
-        An empty file marks it first. That takes no data block, so the revocation holds on a full
-        disk, and `finish_removals` erases the rows once there is room.
-        """
+        def mark() -> None:
+            with suppress(OSError):
+                (self._state_dir / f"{_MARK}{device_id}").touch(mode=0o600)
+                files.sync(self._state_dir)
+
+        await asyncio.to_thread(mark)
+
+    def marked(self) -> set[str]:
+        return marked_revoked(self._state_dir)
+
+    async def remove(self, device_id: str) -> None:
+        """Erase a device, all that it stored, and its mark. On a full disk the mark stays."""
         mark = self._state_dir / f"{_MARK}{device_id}"
-        with suppress(OSError):
-            mark.touch(mode=0o600)
-            files.sync(self._state_dir)
 
         def erase(db: sqlite3.Connection) -> None:
             db.execute("DELETE FROM devices WHERE id = ?", (device_id,))
@@ -78,10 +91,6 @@ class DeviceTable:
                 raise
         else:
             mark.unlink(missing_ok=True)
-
-    async def finish_removals(self) -> None:
-        for device_id in marked_revoked(self._state_dir):
-            await self.remove(device_id)
 
     async def stored_bytes(self, device_id: str) -> int:
         query = "SELECT bytes FROM usage WHERE owner = ?"

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -76,19 +77,41 @@ def locked(settings: Settings) -> Iterator[None]:
         os.close(descriptor)
 
 
-def draft_database(settings: Settings, cipher: Cipher, rows: Iterable[PlainRow]) -> Path:
-    """Write a whole store beside the real one, for `files.replace`."""
-    draft = files.new_draft(database_path(settings))
+def write_database(settings: Settings, cipher: Cipher, rows: Iterable[PlainRow]) -> None:
+    """Write a whole store beside the real one, and then put it in that one's place."""
+    database = database_path(settings)
     try:
+        draft = files.new_draft(database)
         with closing(sqlite3.connect(draft)) as connection, connection:
             connection.executescript("PRAGMA journal_mode = OFF;" + SCHEMA)
             for name, row, plain in rows:
                 table = TABLES[name]
                 connection.execute(table.insert, (*row, table.seal(cipher, row, plain)))
-    except BaseException:
-        draft.unlink()
-        raise
-    return draft
+        # The prompt cache is under the old key, and about the old conversations.
+        shutil.rmtree(settings.cache_dir, ignore_errors=True)
+        _drop_log(database)
+        files.replace(draft, database)
+    except (sqlite3.Error, OSError) as error:
+        raise Fatal(
+            f"Cannot write a new store in {settings.state_dir}: {error}. Check that its volume "
+            "has room for one beside the old, which stays as it is."
+        ) from None
+    finally:
+        files.draft_of(database).unlink(missing_ok=True)
+
+
+def _drop_log(database: Path) -> None:
+    """Fold the old store's log into it, or it would be applied to the new one."""
+    try:
+        if database.exists():
+            with closing(sqlite3.connect(database)) as connection:
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    except sqlite3.DatabaseError as error:
+        # A damaged store has nothing more to lose. One that merely cannot be written has.
+        if isinstance(error, sqlite3.OperationalError):
+            raise
+    for suffix in ("-wal", "-shm"):
+        Path(f"{database}{suffix}").unlink(missing_ok=True)
 
 
 def check_writable(folder: Path) -> Path:

@@ -72,10 +72,25 @@ def check_lasting(key_file: Path, state_dir: Path) -> None:
         )
 
 
+def check_replaceable(key_file: Path, state_dir: Path) -> None:
+    # A new file would take a link's place, not its target's, and cannot take a mount's.
+    linked = key_file.is_symlink() or key_file.resolve() in _mounts()
+    if linked or not os.access(key_file.parent, os.W_OK):
+        raise Fatal(
+            f"{key_file} cannot be replaced; it may be a Podman secret or a link. Make a new "
+            "key, pass it with --new-key-file, and start with that one from then on."
+        )
+    check_lasting(key_file, state_dir)
+
+
+def _mounts() -> dict[Path, str]:
+    """File system types by mount point. Of mounts on one point, the last covers the others."""
+    return {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+
+
 def _vanishes(path: Path) -> bool:
     resolved = path.resolve()
-    # Of mounts on one point, the last covers the others.
-    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    mounts = _mounts()
     point = next((folder for folder in resolved.parents if folder in mounts), Path("/"))
     if resolved in mounts:
         point = resolved

@@ -3,12 +3,12 @@
 Each writes a whole new file and then renames it, so a kill leaves either the old state or the new.
 """
 
+import logging
 import os
-import shutil
 import sqlite3
 import unicodedata
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO
@@ -22,8 +22,10 @@ from appliance.protocol.errors import Fatal
 from appliance.store import keys
 from appliance.store.cipher import Cipher
 from appliance.store.devices import DeviceRecord, marked_revoked
-from appliance.store.folder import PlainRow, database_path, draft_database, locked, settle_key
-from appliance.store.schema import DEVICES, FORMAT, TABLES
+from appliance.store.folder import PlainRow, database_path, locked, settle_key, write_database
+from appliance.store.schema import DEVICES, FORMAT, TABLES, Table
+
+log = logging.getLogger(__name__)
 
 # A backup is this line with the format's number, a salt, and numbered frames. A frame is a length
 # and an encrypted list of rows. An empty list ends it, which shows that the file is not cut short.
@@ -60,10 +62,11 @@ def restore(
         if cipher is None:
             keys.check_lasting(settings.key_file, settings.state_dir)
             cipher = keys.create_key(settings.key_file)
-        _install(settings, draft_database(settings, cipher, rows))
+        write_database(settings, cipher, rows)
         return [
             DeviceRecord.model_validate_json(plain).device
             for _, _, plain in _rows(settings, cipher, only=DEVICES.name)
+            if plain
         ]
 
 
@@ -74,34 +77,16 @@ def rotate_key(settings: Settings, new_key_file: Path | None) -> None:
             raise Fatal(f"There is no store in {settings.state_dir}.")
         old = settle_key(settings)
         pending = keys.next_key_path(settings.key_file)
-        if new_key_file is None and not _replaceable(settings.key_file):
-            raise Fatal(
-                f"{settings.key_file} cannot be replaced; it may be a Podman secret. Make a new "
-                "secret, pass it with --new-key-file, and start with that one from then on."
-            )
+        if new_key_file:
+            keys.check_apart(new_key_file, settings.state_dir)
+        else:
+            keys.check_replaceable(settings.key_file, settings.state_dir)
         new = keys.read_key(new_key_file) if new_key_file else keys.create_key(pending)
         if new is None:
             raise Fatal(f"There is no key at {new_key_file}.")
-        _install(settings, draft_database(settings, new, _rows(settings, old)))
+        write_database(settings, new, _rows(settings, old))
         if new_key_file is None:
             files.replace(pending, settings.key_file)
-
-
-def _replaceable(path: Path) -> bool:
-    return os.access(path.parent, os.W_OK) and not path.is_mount()
-
-
-def _install(settings: Settings, draft: Path) -> None:
-    database = database_path(settings)
-    # The prompt cache is under the old key, and about the old conversations.
-    shutil.rmtree(settings.cache_dir, ignore_errors=True)
-    # The old store's log must be folded into it first, or it would be applied to the new one.
-    if database.exists():
-        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(database)) as connection:
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    for suffix in ("-wal", "-shm"):
-        Path(f"{database}{suffix}").unlink(missing_ok=True)
-    files.replace(draft, database)
 
 
 def _rows(settings: Settings, cipher: Cipher, only: str | None = None) -> Iterator[PlainRow]:
@@ -112,10 +97,16 @@ def _rows(settings: Settings, cipher: Cipher, only: str | None = None) -> Iterat
             for row in connection.execute(table.select):
                 # A device's own row starts with its id, and the rows that it owns go on with it.
                 if revoked.isdisjoint(row[: min(2, len(table.identity))]):
-                    try:
-                        yield table.name, list(row[:-1]), table.unseal(cipher, row)
-                    except ValueError:
-                        raise Fatal(f"The stored record {row[0]} is damaged.") from None
+                    yield table.name, list(row[:-1]), _plain(table, cipher, row)
+
+
+def _plain(table: Table, cipher: Cipher, row: Sequence[object]) -> bytes:
+    """A damaged record goes along empty, and so stays damaged: a gap would pass unnoticed."""
+    try:
+        return table.unseal(cipher, row)
+    except ValueError:
+        log.warning("The stored record %s is damaged. All others are copied.", row[0])
+        return b""
 
 
 def _grouped(rows: Iterator[PlainRow]) -> Iterator[list[PlainRow]]:

@@ -2,19 +2,23 @@
 
 import sqlite3
 import time
+from contextlib import closing
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from appliance.protocol.errors import Problem
 from appliance.protocol.events import Event
 from appliance.protocol.responses import StopReason, Usage
-from appliance.protocol.tasks import Task, TaskRequest
+from appliance.protocol.tasks import Task, TaskList, TaskRequest
 from appliance.store.database import Database
 from appliance.store.retention import Retention
 from appliance.store.schema import JOURNAL, TASKS
 from appliance.store.turns import Turn, TurnTable
 
+_PAGE_BYTES = 4 * 2**20
 _LIVE = f"{TASKS.select} WHERE owner = ? AND (expires_at IS NULL OR expires_at > ?)"
 
 
@@ -71,8 +75,8 @@ class TaskTable:
                 "DELETE FROM tasks WHERE owner = ? AND idempotency = ? AND expires_at <= ?",
                 (owner, idempotency, time.time()),
             )
-            if earlier := self._select(db, owner, "idempotency = ?", idempotency):
-                return earlier[0]
+            if earlier := self._find(db, owner, "idempotency", idempotency):
+                return earlier
             self._database.insert(db, TASKS, (task.id, owner, idempotency, None), _dump(task))
             self._database.insert(db, JOURNAL, (task.id, owner, 0, 0), _dump(submission))
             return task
@@ -104,20 +108,27 @@ class TaskTable:
         )
 
     async def get(self, owner: str, task_id: str) -> Task | None:
-        found = await self._database.read(lambda db: self._select(db, owner, "id = ?", task_id))
-        return found[0] if found else None
+        return await self._database.read(lambda db: self._find(db, owner, "id", task_id))
 
     async def by_idempotency(self, owner: str, idempotency: bytes) -> Task | None:
-        found = await self._database.read(
-            lambda db: self._select(db, owner, "idempotency = ?", idempotency)
-        )
-        return found[0] if found else None
-
-    async def page(self, owner: str, before: str | None, limit: int) -> list[Task]:
-        clause = "id < ? ORDER BY id DESC LIMIT ?"
         return await self._database.read(
-            lambda db: self._select(db, owner, clause, before or "~", limit)
+            lambda db: self._find(db, owner, "idempotency", idempotency)
         )
+
+    async def page(self, owner: str, before: str | None, limit: int) -> TaskList:
+        def read(db: sqlite3.Connection) -> TaskList:
+            tasks: list[Task] = []
+            size = 0
+            query = f"{_LIVE} AND id < ? ORDER BY id DESC"
+            with closing(db.execute(query, (owner, time.time(), before or "~"))) as rows:
+                for row in rows:
+                    if len(tasks) == limit or size > _PAGE_BYTES:
+                        return TaskList(data=tasks, next=tasks[-1].id)
+                    tasks.append(self._load(row))
+                    size += len(row[-1])
+            return TaskList(data=tasks)
+
+        return await self._database.read(read)
 
     async def unfinished(self) -> list[tuple[str, str]]:
         """The owner and id of each, oldest first."""
@@ -131,7 +142,7 @@ class TaskTable:
                 f"{JOURNAL.select} WHERE task = ? AND owner = ? AND last_event = 0 AND entry = 0",
                 (task_id, owner),
             ).fetchone()
-            return row and Submission.model_validate_json(self._database.unseal(JOURNAL, row))
+            return row and self._database.load(JOURNAL, row, Submission)
 
         return await self._database.read(get)
 
@@ -146,17 +157,38 @@ class TaskTable:
                 "ORDER BY last_event, entry LIMIT ?",
                 (task_id, owner, after_event, limit),
             ).fetchall()
-            plain = (self._database.unseal(JOURNAL, row) for row in rows)
             return [
-                Entry(row[2], row[3], Progress.model_validate_json(record))
-                for row, record in zip(rows, plain, strict=True)
+                Entry(row[2], row[3], self._database.load(JOURNAL, row, Progress)) for row in rows
             ]
 
         return await self._database.read(read)
 
-    def _select(self, db: sqlite3.Connection, owner: str, clause: str, *values: Any) -> list[Task]:
-        rows = db.execute(f"{_LIVE} AND {clause}", (owner, time.time(), *values)).fetchall()
-        return [Task.model_validate_json(self._database.unseal(TASKS, row)) for row in rows]
+    async def position(self, task_id: str) -> Entry | None:
+        """The latest entry without its progress, which may be damaged. None if the task is gone."""
+        query = (
+            "SELECT coalesce(max(entry), 0), coalesce(max(last_event), 0) "
+            "FROM tasks LEFT JOIN journal ON task = id WHERE id = ? GROUP BY id"
+        )
+        row = await self._database.read(lambda db: db.execute(query, (task_id,)).fetchone())
+        return row and Entry(row[0], row[1], Progress())
+
+    def _find(self, db: sqlite3.Connection, owner: str, column: str, value: object) -> Task | None:
+        row = db.execute(f"{_LIVE} AND {column} = ?", (owner, time.time(), value)).fetchone()
+        return self._load(row) if row else None
+
+    def _load(self, row: tuple[Any, ...]) -> Task:
+        """A damaged task shows as failed, so that it can be found and deleted."""
+        try:
+            return self._database.load(TASKS, row, Task)
+        except Problem as problem:
+            return Task(
+                id=row[0],
+                kind="response",
+                status="failed",
+                created_at=datetime.fromtimestamp(0, UTC),
+                model="",
+                error=problem.details(),
+            )
 
     def _insert_entry(self, db: sqlite3.Connection, owner: str, task_id: str, entry: Entry) -> None:
         row = (task_id, owner, entry.number, entry.last_event)

@@ -3,10 +3,12 @@
 import sqlite3
 import time
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AliasPath, BaseModel, ByteSize, ConfigDict, Field
+from pydantic_core import to_json
 
 from appliance.protocol.errors import Problem
-from appliance.protocol.items import Item
+from appliance.protocol.items import Item, Message
+from appliance.protocol.json_text import footprint
 from appliance.protocol.requests import ResponseRequest
 from appliance.protocol.responses import Response
 from appliance.protocol.tasks import task_id_of
@@ -25,8 +27,24 @@ class Turn(BaseModel):
     response: Response
 
 
+class _Exchange(BaseModel):
+    """What a later turn needs of a `Turn`. Its tools and log-probabilities can be far larger."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    input: str | list[Item] = Field(validation_alias=AliasPath("request", "input"))
+    output: list[Item] = Field(validation_alias=AliasPath("response", "output"))
+
+    @property
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Message(role="user", content=self.input), *self.output]
+        return self.input + self.output
+
+
 class TurnTable:
-    def __init__(self, database: Database, retention: Retention) -> None:
+    def __init__(self, database: Database, retention: Retention, longest: ByteSize) -> None:
+        self._longest = longest
         self._database = database
         self._retention = retention
 
@@ -43,23 +61,33 @@ class TurnTable:
     async def get(self, owner: str, response_id: str) -> Turn | None:
         def get(db: sqlite3.Connection) -> Turn | None:
             row = db.execute(_LIVE, (response_id, owner, time.time())).fetchone()
-            return Turn.model_validate_json(self._database.unseal(TURNS, row)) if row else None
+            return self._database.load(TURNS, row, Turn) if row else None
 
         return await self._database.read(get)
 
-    async def history(self, owner: str, response_id: str) -> list[Item]:
-        """The conversation up to and with this response: all of it, or a problem."""
+    async def has(self, owner: str, response_id: str) -> bool:
+        query = "SELECT 1 FROM turns WHERE id = ? AND owner = ?"
+        values = (response_id, owner)
+        return await self._database.read(lambda db: bool(db.execute(query, values).fetchall()))
 
-        def walk(db: sqlite3.Connection) -> list[Item]:
-            turns: list[Turn] = []
+    async def history(self, owner: str, response_id: str) -> tuple[list[Item], int]:
+        """The conversation up to and with this response, and its footprint: all, or a problem."""
+
+        def walk(db: sqlite3.Connection) -> tuple[list[Item], int]:
+            turns: list[list[Item]] = []
+            size = 0
             wanted: str | None = response_id
             while wanted is not None:
                 row = db.execute(_LIVE, (wanted, owner, time.time())).fetchone()
                 if row is None:
                     raise _missing(wanted, is_ancestor=bool(turns))
-                turns.append(Turn.model_validate_json(self._database.unseal(TURNS, row)))
+                exchange = self._database.load(TURNS, row, _Exchange)
+                size += footprint(to_json(exchange))
+                if size > self._longest:
+                    raise _too_long(self._longest)
+                turns.append(exchange.items)
                 wanted = row[2]
-            return [item for t in reversed(turns) for item in t.request.items + t.response.output]
+            return [item for items in reversed(turns) for item in items], size
 
         return await self._database.read(walk)
 
@@ -84,6 +112,15 @@ def _renew(db: sqlite3.Connection, owner: str, turn_id: str | None, deadline: in
     )
     while turn_id and (rows := db.execute(query, (deadline, turn_id, owner)).fetchall()):
         turn_id = rows[0][0]
+
+
+def _too_long(longest: ByteSize) -> Problem:
+    return Problem(
+        "too_large",
+        f"The earlier turns of this conversation are over {longest.human_readable()} "
+        "(limits.body). Start a new conversation, with the part that you need as input.",
+        param="previous_response_id",
+    )
 
 
 def _missing(response_id: str, *, is_ancestor: bool) -> Problem:

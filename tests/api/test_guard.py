@@ -45,6 +45,16 @@ def test_no_spelling_of_a_path_gets_past_the_token(scripted, path):
         assert connection.recv(12)[-3:] in {b"401", b"404"}
 
 
+@pytest.mark.parametrize(
+    ("target", "status"),
+    [("?x", b"200"), ("http://[/healthz", b"200"), ("http://localhost/v1/models", b"401")],
+)
+def test_a_target_that_is_no_path_is_read_as_its_path(scripted, target, status):
+    with socket.create_connection(("127.0.0.1", scripted.port)) as connection:
+        connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        assert connection.recv(12).endswith(status)
+
+
 def test_a_body_is_refused_before_it_is_sent(scripted):
     for headers, status in (
         ("", b"401"),

@@ -2,13 +2,18 @@ import asyncio
 import io
 import os
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
+import typer
 
+from appliance.cli import maintenance as commands
 from appliance.config import Settings
-from appliance.protocol.errors import Fatal
+from appliance.protocol.errors import Fatal, Problem
 from appliance.store import maintenance, open_store, preflight
 from appliance.store.cipher import Cipher
 from tests.support.lmsp import API, follow, problem, respond, submit
@@ -80,6 +85,7 @@ def test_a_kill_at_any_point_leaves_a_store_that_opens(
         }
         killed = killed_at(step, actions[command])
         found.add((note(copy), copy.key_file.read_text() == settings.key_file.read_text()))
+        assert not list(copy.state_dir.glob("*.draft"))
         if not killed:
             break
     after = ("new", False) if command == "rotate" else ("old", True)
@@ -111,6 +117,63 @@ def test_a_key_that_the_owner_brings_can_take_over(settings, tmp_path):
         note(settings)
     settings.key_file = secret
     assert note(settings) == "kept"
+
+
+@pytest.mark.parametrize("place", ["link", "mount", "tmpfs"])
+def test_a_key_is_not_rotated_where_the_new_one_would_not_stay(
+    settings, tmp_path, monkeypatch, quick_passphrases, place
+):
+    fill(settings, "kept")
+    key = settings.key_file
+    mounts = {settings.state_dir: "ext4", key.parent: "tmpfs" if place == "tmpfs" else "ext4"}
+    if place == "link":
+        key.symlink_to(key.rename(tmp_path / "elsewhere"))
+    elif place == "mount":
+        mounts[key] = "ext4"
+    listed = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in mounts.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda **_: listed)
+    before = snapshot(tmp_path)
+    with pytest.raises(Fatal, match="Podman secret"):
+        maintenance.rotate_key(settings, None)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_damaged_record_does_not_stop_a_backup(settings, quick_passphrases, caplog):
+    fill(settings, "kept")
+    with closing(sqlite3.connect(settings.state_dir / "store.db")) as connection, connection:
+        connection.execute("INSERT INTO devices VALUES ('dev_X', x'00')")
+    saved = b"".join(maintenance.backup(settings, preflight(settings), PASSPHRASE))
+    assert "dev_X is damaged" in caplog.text
+    assert maintenance.restore(settings, io.BytesIO(saved), PASSPHRASE, replace=True) == []
+    assert note(settings) == "kept"
+
+
+def test_a_new_store_takes_nothing_from_the_log_of_a_deleted_one(settings):
+    async def leave_log():
+        async with open_store(settings) as store:
+            await store.secrets.put("note", b"old")
+            return (settings.state_dir / "store.db-wal").read_bytes()
+
+    async def first_start():
+        async with open_store(settings) as store:
+            return await store.secrets.get("note")
+
+    log = asyncio.run(leave_log())
+    (settings.state_dir / "store.db").unlink()
+    (settings.state_dir / "store.db-wal").write_bytes(log)
+    assert asyncio.run(first_start()) is None
+
+
+def test_the_backup_command_names_a_wrong_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("appliance.config.load_settings", Settings)
+    passphrase, pipe = tmp_path / "passphrase", tmp_path / "pipe"
+    passphrase.write_text(PASSPHRASE, encoding="utf-16")
+    with pytest.raises(typer.BadParameter, match="UTF-8"):
+        commands.backup(tmp_path / "box.backup", passphrase)
+    passphrase.write_text(PASSPHRASE)
+    os.mkfifo(pipe)
+    with pytest.raises(Problem, match="no plain file"):
+        commands.backup(pipe, passphrase)
 
 
 @pytest.mark.slow

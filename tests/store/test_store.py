@@ -116,7 +116,7 @@ async def test_a_long_conversation_costs_linear_storage_and_expiry_frees_it(sett
             await asyncio.gather(*(store.turns.add("dev", each) for each in turns))
             await store.database.compact()
             sizes.append(size(settings.state_dir))
-        assert len(await store.turns.history("dev", parent)) == 2000
+        assert len((await store.turns.history("dev", parent))[0]) == 2000
         assert sizes[2] - sizes[1] < 1.1 * (sizes[1] - sizes[0])
 
         travel(monkeypatch, 31)
@@ -141,7 +141,7 @@ async def test_conversations_behave_like_a_plain_model_of_them(settings, monkeyp
             chosen = chance.choice([None, *parents])
             whole = all(live.get(each, -1) >= day for each in chain(chosen))
             if chosen and whole:
-                items = await store.turns.history("dev", chosen)
+                items, _ = await store.turns.history("dev", chosen)
                 assert [item.content for item in items[::2]] == [texts[t] for t in chain(chosen)]
             elif chosen:
                 with pytest.raises(Problem):

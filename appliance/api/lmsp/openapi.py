@@ -25,6 +25,7 @@ _EVERYWHERE = (
     "https_required",
     "rate_limited",
     "internal_error",
+    "store_damaged",
 )
 _BY_ACCESS = {
     "open": (),

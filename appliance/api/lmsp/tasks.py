@@ -65,7 +65,7 @@ async def delete_task(task_id: str) -> None:
     await core().tasks.delete(caller(), task_id)
 
 
-@route("POST /tasks/<task_id>/cancel", problems=("disk_full",))
+@route("POST /tasks/<task_id>/cancel", problems=("disk_full", "shutting_down"))
 async def cancel_task(task_id: str) -> Task:
     """Cancel a task, which keeps what it had. One that has ended stays as it is."""
     return await core().tasks.cancel(caller(), task_id)
