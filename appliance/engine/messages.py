@@ -180,6 +180,8 @@ class Offer(Message):
 
     entry: Saved
     replaces: list[str]
+    rested: float
+    """Seconds since its last use, which is where its age starts."""
 
 
 class Fetch(Message):

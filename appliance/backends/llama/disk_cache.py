@@ -5,6 +5,7 @@ A file is a row of sealed pieces, each behind its length: the entry, then the wo
 
 import hashlib
 import logging
+import os
 import shutil
 import time
 from collections.abc import Generator
@@ -134,9 +135,10 @@ class Draft:
         self._file.writelines((LENGTH.pack(len(sealed)), sealed))
         self._pieces += 1
 
-    def publish(self) -> None:
-        """Raises `OSError` if its owner was forgotten meanwhile."""
+    def publish(self, used_at: float) -> None:
+        """Its age counts from `used_at`. Raises `OSError` if its owner was forgotten meanwhile."""
         self._file.close()
+        os.utime(self._partial, (used_at, used_at))
         self._partial.replace(self._path)
 
     def discard(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Coroutine
 
 from appliance.backends.llama.disk_cache import DiskCache
@@ -56,10 +57,10 @@ class Spill:
         task.add_done_callback(self._tasks.discard)
 
     async def _store(self, offer: Offer) -> None:
-        entry = offer.entry
+        entry, used_at = offer.entry, time.time() - offer.rested
         async with self._writing:
             try:
-                if await self._write(entry):
+                if await self._write(entry, used_at):
                     self._stored[entry.key] = entry
                 for key in offer.replaces:
                     if old := self._stored.pop(key, None):
@@ -74,13 +75,13 @@ class Spill:
             self._stored.pop(key, None)
         self._process.send(Settled(entry.key, entry.key in self._stored, dropped))
 
-    async def _write(self, entry: Saved) -> bool:
+    async def _write(self, entry: Saved, used_at: float) -> bool:
         draft = await asyncio.to_thread(self._disk.create, self._format, entry)
         try:
             missing = entry.size
             while entry.key in self._offered:
                 if missing <= 0:
-                    draft.publish()  # Not in a thread: no withdrawal may come between.
+                    draft.publish(used_at)  # Not in a thread: no withdrawal may come between.
                     return True
                 self._process.send(Read(entry.key))
                 if not (data := await self._chunks.get()):

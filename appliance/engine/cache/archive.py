@@ -1,5 +1,6 @@
 """The worker's view of the disk cache. The gateway holds the files and the key."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -99,7 +100,7 @@ class Archive:
         replaced = [key for key, old in self.records.items() if contents.supersedes(old.contents)]
         for key in replaced:
             del self.records[key]
-        self._send(Offer(entry, replaced))
+        self._send(Offer(entry, replaced, time.monotonic() - snapshot.used_at))
 
     def read(self, key: str) -> None:
         outgoing = self.outgoing.get(key)

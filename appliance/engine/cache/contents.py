@@ -51,7 +51,7 @@ def reusable(sequence: Sequence, contents: Contents, floor: int) -> int:
     if contents.owner != sequence.owner:  # Or timing would tell one device what another asked.
         return 0
     most = len(sequence.tokens)
-    if contents.logits is None or contents.prompt_length != most:
+    if contents.logits is None or {contents.prompt_length, sequence.prompt_length} != {most}:
         most -= 1  # The last token is computed for its logits.
     length = sequence.boundary(min(most, common_prefix(sequence.tokens, contents.tokens)))
     if sequence.position(length) >= floor:

@@ -1,4 +1,3 @@
-import os
 import time
 
 import pytest
@@ -7,12 +6,14 @@ from appliance.engine.messages import Saved
 from tests.backends.llama.workers import disk_cache
 
 
-def store(cache, key, owner="phone", model="model", chunks=(b"first secret", b"second secret")):
+def store(
+    cache, key, owner="phone", model="model", chunks=(b"first secret", b"second secret"), hours=0
+):
     entry = Saved(key, owner, sum(map(len, chunks)), b"secret tokens")
     draft = cache.create(model, entry)
     for chunk in chunks:
         draft.append(chunk)
-    draft.publish()
+    draft.publish(time.time() - hours * 3600)
     return entry
 
 
@@ -58,10 +59,7 @@ def test_a_file_moved_to_another_device_does_not_open(tmp_path):
 def test_the_oldest_go_when_the_cache_is_full_or_they_are_too_old(tmp_path):
     cache = disk_cache(tmp_path, disk_cache=3500, disk_cache_days=1)
     for hours in (5, 4, 3, 2):
-        before = set(files(tmp_path))
-        store(cache, str(hours), chunks=[bytes(1000)])
-        (path,) = set(files(tmp_path)) - before
-        os.utime(path, (0, time.time() - hours * 3600))
+        store(cache, str(hours), chunks=[bytes(1000)], hours=hours)
     assert [entry.key for entry in cache.entries("model")] == ["4", "3", "2"]
     with pytest.raises(OSError, match="larger"):
         store(cache, "huge", chunks=[bytes(4000)])
@@ -77,6 +75,6 @@ def test_forgetting_erases_a_devices_files_for_every_model_and_those_being_writt
     draft = cache.create("model", Saved("four", "phone", 0, b""))
     cache.forget("phone")
     with pytest.raises(FileNotFoundError):
-        draft.publish()
+        draft.publish(time.time())
     assert len(files(tmp_path)) == 1
     assert cache.entries("model") == [kept]

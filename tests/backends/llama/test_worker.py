@@ -138,3 +138,12 @@ async def test_a_worker_gets_no_secret_and_never_falls_back_from_the_gpu(
         assert (worker.placement.device, worker.placement.gpu_layers) == ("CPU", 0)
         assert "HF_TOKEN" not in psutil.Process(worker.pid).environ()
         assert (await answer(worker, "Hello"))[1].output_tokens == 8
+
+
+async def test_conversations_saved_at_a_stop_keep_the_order_of_their_use(model, tmp_path):
+    async with running(model, tmp_path) as worker:
+        for owner in ("early", "late"):
+            await answer(worker, LONG, 40, owner=owner)
+    *_, newest = sorted(cache_files(tmp_path), key=lambda path: path.stat().st_mtime_ns)
+    disk_cache(tmp_path).forget("early")
+    assert cache_files(tmp_path) == [newest]

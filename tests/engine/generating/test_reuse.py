@@ -183,3 +183,12 @@ def test_an_image_with_positions_in_two_dimensions_is_encoded_once(rig, monkeypa
     assert len(encoded) == 1
     assert second.ending.cached_tokens == 30 + 36
     assert max(engine.error(first), engine.error(second)) < ROUNDING
+
+
+def test_a_resumed_answer_that_equals_another_prompt_computes_its_own_logits(rig):
+    engine = rig(drafts=False)
+    whole = engine.ask(prose(1, 30), 8)
+    engine.ask(prose(1, 30) + whole.text[0])
+    rest = engine.ask(prose(1, 30), 8, resume=whole.outputs[0].record)
+    assert whole.text.endswith(rest.text)
+    assert rest.ending.output_tokens == 8
