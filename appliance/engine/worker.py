@@ -1,8 +1,8 @@
 """Loads a model and wires up what serves it."""
 
 import gc
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +32,20 @@ def serve(pipe: Pipe, load: Load, protections: list[str]) -> None:
         weights = weights_fingerprint(files)
         layout = lay_out(load)
         model = Model(files[: len(load.files)], offload=layout.offload)
-        context = Context(model, layout.shape)
         if load.embeddings:
+            context = Context(model, layout.shape)
             embedder = Embedder(context, model.vocabulary, pipe.send)
             loop = Loop(pipe, Embed, embedder.prepare, embedder, context.interrupt)
         else:
             preparer = _preparer(load, layout, model, weights)
-            planner = Planner(Costs(_warm_up(context)), context.batch, drafts=context.rewinds)
+            # Done beside the first steps instead, it would slow them by more than it takes.
+            with ThreadPoolExecutor(1) as meanwhile:
+                meanwhile.submit(preparer.reader.prepare)
+                context = Context(model, layout.shape)
+            costs = Costs(_warm_up(context))
+            planner = Planner(costs, context.batch, context.rows, drafts=context.rewinds)
             generator = Generator(context, planner, layout.parking, pipe.send, preparer.forget)
             loop = Loop(pipe, Generate, preparer.prepare, generator, context.interrupt)
-            threading.Thread(target=preparer.reader.prepare, daemon=True).start()
     except OSError as error:
         detail = f"Cannot read {error.filename}: {error.strerror}. Check the file and its owner."
         pipe.send(Failed("load_failed", detail))

@@ -1,6 +1,7 @@
 """A llama.cpp context: one unified KV cache, and the steps that are computed in it."""
 
 import ctypes
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.engine.native import library
+from appliance.engine.native import graph, library
 from appliance.engine.native.model import Model
+from appliance.engine.scheduling.threads import Threads
 from appliance.protocol.errors import Problem
 
 _KV_TYPES = {
@@ -55,6 +57,7 @@ class Context:
         self.pointer = pointer
         self.cells = shape.cells
         self.slots = shape.slots
+        self.rows = shape.rows
         self.batch: int = llama_cpp.llama_n_ubatch(pointer)
         self.window = model.window
         self.rewinds = not model.recurrent
@@ -66,10 +69,15 @@ class Context:
         self._batch = llama_cpp.llama_batch_ext_init(pointer)
         self._position = ctypes.pointer(llama_cpp.llama_pos())
         self._interruption = ctypes.create_string_buffer(2)
+        # The threads of a GPU's host sleep by design, which would look like a shortage of cores.
+        self._threads = None if shape.on_gpu else Threads(shape.threads)
+        self._editor = graph.attach(pointer, shape.slots) if self.crowded else None
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)
+        if self._editor:
+            llama_cpp.llama_sampler_free(self._editor)
 
     def add(self, slot: int, position: int, tokens: Sequence[int], outputs: int) -> int:
         """Put tokens in the next step, with output for the last few. Returns the last one's row."""
@@ -90,10 +98,7 @@ class Context:
         interruptible = interruptible and self.rewinds and not self.on_gpu
         if interruptible:
             self._abort_when(_IS_SET)
-        status: int = llama_cpp.llama_process(
-            self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
-        )
-        llama_cpp.llama_synchronize(self.pointer)
+        status = self._process_sharing(self._threads) if self._threads else self._process()
         llama_cpp.llama_batch_ext_clear(self._batch)
         if interruptible:
             self._abort_when(_NEVER)
@@ -140,6 +145,21 @@ class Context:
             self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
         )
         return bool(read)
+
+    def _process(self) -> int:
+        kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
+        status: int = llama_cpp.llama_process(self.pointer, kind, self._batch)
+        llama_cpp.llama_synchronize(self.pointer)
+        return status
+
+    def _process_sharing(self, threads: Threads) -> int:
+        began, used = time.monotonic(), time.process_time()
+        count = threads.count(began)
+        llama_cpp.llama_set_n_threads(self.pointer, count, count)
+        status = self._process()
+        ended = time.monotonic()
+        threads.note(ended, ended - began, time.process_time() - used)
+        return status
 
     def _abort_when(self, test: object) -> None:
         llama_cpp.llama_set_abort_callback(self.pointer, test, self._interruption)

@@ -22,6 +22,8 @@ _SHARED_CHUNK_SECONDS = 0.12
 # While a long prompt is read, answers get steps of their own for this share of its time.
 _ANSWERS_SHARE = 0.25
 _MOST_OVERTAKEN = 3
+# Answers that alternate share this much time in a round: each change builds the graph anew.
+_TURN_SECONDS = 0.1
 
 
 @dataclass
@@ -60,16 +62,18 @@ class _Turns:
 
 
 class Planner:
-    def __init__(self, costs: Costs, batch: int, drafts: bool) -> None:
-        """`batch` is the most tokens in a step."""
+    def __init__(self, costs: Costs, batch: int, rows: int, drafts: bool) -> None:
+        """`batch` is the most tokens in a step, and `rows` the most in a step of answers."""
         self._costs = costs
         self._batch = batch
+        self._rows = rows
         self._drafts = drafts
         self._turns: dict[Sequence, _Turns] = {}
         self._read_at: dict[str, int] = {}
         self._clock = 0
         self._answers_credit = 0.0
         self._interrupted = False
+        self._turn_left = 0.0
 
     def forget(self, sequence: Sequence) -> None:
         self._turns.pop(sequence, None)
@@ -104,6 +108,7 @@ class Planner:
                 self._costs.note_chunk(step.size, seconds)
         else:
             self._answers_credit -= seconds
+            self._turn_left -= seconds
             self._costs.note_step(step.size, depth, seconds)
         for piece in step.pieces:
             turns = self._turns[piece.sequence]
@@ -156,7 +161,11 @@ class Planner:
         seconds_alone = sum(option[2] for option in alone.values())
         if tokens / seconds >= tokens_alone / seconds_alone:
             return together
-        return alone[min(writers, key=lambda each: self._turns[each].served_at)][0]
+        by_last_step = sorted(writers, key=lambda each: self._turns[each].served_at)
+        if self._turn_left > 0:
+            return alone[by_last_step[-1]][0]
+        self._turn_left = _TURN_SECONDS / len(writers)
+        return alone[by_last_step[0]][0]
 
     def _draft(self, writer: Sequence, spare: int) -> list[tuple[int, float]]:
         drafter = self._turns[writer].drafter
@@ -174,7 +183,7 @@ class Planner:
         for writer in drafts:
             extras += [(1.0, writer, None)] * (writer.pending - 1)
         least = len(drafts)
-        certain = min(least + len(extras), MOST_ANSWER_TOKENS)
+        certain = min(least + len(extras), self._rows)
         guesses = [(p, writer, token) for writer, draft in drafts.items() for token, p in draft]
         extras += sorted(guesses, key=lambda guess: -guess[0])[:spare]
         expected = list(accumulate((extra[0] for extra in extras), initial=float(least)))
@@ -183,7 +192,8 @@ class Planner:
             margin = _MARGIN if size > certain else 1
             return expected[size - least] / self._costs.step(size, depth) / margin
 
-        sizes = [size for size in _DRAFTED_SIZES if certain < size <= least + len(extras)]
+        most = min(least + len(extras), self._rows)
+        sizes = [size for size in _DRAFTED_SIZES if certain < size <= most]
         size = max((certain, least, *sizes), key=rate) if extras else least
         pieces = {writer: Piece(writer, 1) for writer in drafts}
         for _, writer, token in extras[: size - least]:

@@ -68,7 +68,7 @@ class Rig:
         self.model = model
         self.context = Context(model, Shape(cells, slots, 128, 64, 1, flash_attention=flash))
         self.plain = Context(model, Shape(cells, 1, cells, cells, 1, flash_attention=False))
-        planner = Planner(FlatCosts(), self.context.batch, drafts and self.context.rewinds)
+        planner = Planner(FlatCosts(), self.context.batch, 64, drafts and self.context.rewinds)
         self.prompter = Prompter(model.vocabulary, TEMPLATE)
         reader = Reader(model.vocabulary, TEMPLATE, native_tools=False)
         defaults = default_sampling(model.metadata)

@@ -64,7 +64,7 @@ class Simulation:
     def __init__(self, cells=4096, slots=8, parking=10**6, crowded=True, seconds=batching_pays):
         self.memory = SimulatedMemory(cells, slots, crowded)
         self.cache = Cache(self.memory, Archive(send=None), parking)
-        self.planner = Planner(Costs(seconds(1)), batch=256, drafts=True)
+        self.planner = Planner(Costs(seconds(1)), batch=256, rows=64, drafts=True)
         self.scheduler = Scheduler(self.cache, self.planner)
         self.seconds = seconds
         self.next_token = len  # Of the tokens so far. It never repeats, so nothing is drafted.
