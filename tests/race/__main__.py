@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.race import budgets, report, servers
 from tests.race.inputs import Inputs
@@ -88,7 +89,8 @@ def main():
                 (args.out / "race.svg").write_text(report.chart(rows))
         if everything or args.budgets is not None:
             embedders = contenders(args, folder / "embed", models.embedder(), embeds=True)
-            parts.append(budgets.table(args.budgets or budgets.BUDGETS, folder, model, embedders))
+            run = SimpleNamespace(model=model, embedders=embedders, llama_server=args.llama_server)
+            parts.append(budgets.table(args.budgets or budgets.BUDGETS, folder, run))
     text = "\n\n".join(parts) + "\n"
     (args.out / "race.md").write_text(text)
     print(text, end="")

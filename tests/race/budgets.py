@@ -7,19 +7,21 @@ import selectors
 import socket
 import ssl
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
 from http.client import HTTPConnection, HTTPSConnection
 from statistics import median, quantiles
-from types import SimpleNamespace
 
 from appliance.config import Settings
+from appliance.engine.native.model import Model
 from appliance.protocol.base import new_id, now
 from appliance.protocol.tasks import Task
 from appliance.store import open_store
 from appliance.store.tasks import Entry, Progress, Submission
 from tests.race import client, report, servers
 from tests.race.inputs import Inputs
+from tests.race.upstream import upstream
 from tests.support import lmsp
 from tests.support.lan import Lan
 from tests.support.scripted import MODEL, script
@@ -172,7 +174,8 @@ def start(run):
 def idle(run):
     with servers.Appliance(run.folder, run.model) as appliance:
         inputs = Inputs(0, 1)
-        answer = client.chat(appliance, inputs.opening(inputs.prose(400)), 32)
+        client.chat(appliance, inputs.opening(inputs.prose(400)), 32)
+        (listed,) = appliance.service.device().get(f"{lmsp.API}/models").json()["data"]
         servers.settle([appliance])
         gateway, *workers = appliance.processes()
         before = sum(sum(process.cpu_times()[:2]) for process in (gateway, *workers))
@@ -181,8 +184,17 @@ def idle(run):
         yield "idle: the gateway's memory", f"{gateway.memory_info().rss / 1e6:.0f} MB", "120 MB"
         yield "idle: processor", f"{share:.1%}", "1%"
         beyond = sum(worker.memory_info().rss for worker in workers) - run.model.stat().st_size
-        what = f"a worker's memory beyond its weights, with {answer.prompt_tokens} tokens cached"
-        yield what, f"{beyond / 1e6:.0f} MB", "150 MB and the cache"
+    beyond -= listed["context_length"] * _bytes_a_token(run.model)
+    yield "a worker's memory beyond its weights and KV cache", f"{beyond / 1e6:.0f} MB", "150 MB"
+
+
+def _bytes_a_token(file):
+    """Of 16-bit keys and values, in a model whose layers are all alike."""
+    keys = "block_count", "embedding_length", "attention.head_count", "attention.head_count_kv"
+    with Model(file, vocab_only=True) as model:
+        layers, width, heads, kv_heads = (int(model.described(key)) for key in keys)
+        head = int(model.described("attention.key_length") or width // heads)
+    return 2 * 2 * layers * kv_heads * head
 
 
 def stored(run):
@@ -233,14 +245,15 @@ def stored(run):
 
 BUDGETS = {
     check.__name__.replace("_", "-"): check
-    for check in (first_token, task, streams, embeddings, start, idle, stored)
+    for check in (first_token, task, streams, embeddings, start, idle, stored, upstream)
 }
 
 
-def table(names, folder, model, embedders):
+def table(names, folder, run):
     lines = []
     for name in names:
-        lines += BUDGETS[name](
-            SimpleNamespace(folder=folder / name, model=model, embedders=embedders)
-        )
+        run.folder = folder / name
+        for line in BUDGETS[name](run):
+            print(*line, sep=" | ", file=sys.stderr)
+            lines.append(line)
     return report.markdown(("what", "measured", "budget"), lines)

@@ -10,6 +10,8 @@ import jsonschema_rs
 
 from tests.race.client import chat
 
+# A small model may stop after a few words, which says little about its speed.
+ENOUGH_TOKENS = 200
 QUESTIONS = (
     "What is the main topic of the text?",
     "Name one rule that the text states.",
@@ -57,8 +59,12 @@ def together(server, inputs, conversations, max_tokens):
 
 def chats(count):
     def run(server, inputs):
-        seconds, answers = together(server, inputs, [inputs.story() for _ in range(count)], 128)
-        return 100 * seconds / sum(answer.tokens for answer in answers)
+        seconds = tokens = 0
+        while tokens < ENOUGH_TOKENS:
+            took, answers = together(server, inputs, [inputs.story() for _ in range(count)], 128)
+            seconds += took
+            tokens += sum(answer.tokens for answer in answers)
+        return 100 * seconds / tokens
 
     return run
 
@@ -66,9 +72,8 @@ def chats(count):
 def deep_chat(server, inputs):
     task = "Leave that text aside, and write a long story, of at least 500 words, about a voyage."
     messages = inputs.opening(f"{inputs.prose(1650)}\n\n{task}")
-    # A small model may stop after a few words, which says little about its speed.
     seconds = tokens = 0
-    while tokens < 96:
+    while tokens < ENOUGH_TOKENS:
         answer = chat(server, messages, 128, seed=inputs.seed())
         seconds += answer.done - answer.first
         tokens += answer.tokens - 1
@@ -105,7 +110,7 @@ def record(server, inputs):
 
 def rewriting(server, inputs):
     seconds = tokens = 0
-    for _ in range(2):
+    for _ in range(4):
         code, name = inputs.code()
         task = f"Rewrite this code with `{name}` renamed to `value`. Reply with the whole code."
         messages = inputs.opening(f"{task}\n\n```python\n{code}\n```")
