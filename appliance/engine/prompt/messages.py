@@ -44,6 +44,8 @@ class Needs:
     reasoning_in_text: bool = False
     """Beside calls, a turn has text or reasoning but not both."""
     text_apart_from_calls: bool = False
+    text_after_results: bool = False
+    """There is no place for text beside calls or before them."""
     answer_after_results: bool = False
 
 
@@ -54,6 +56,8 @@ def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObj
     if needs.one_type_a_parameter:
         tools = _with_single_types(tools)
     turns = _with_system_merged(turns, needs)
+    if needs.text_after_results:
+        turns = list(_with_text_postponed(turns))
     turns = [part for turn in turns for part in _with_calls_split(turn, needs)]
     numbers = count()
     messages: list[JsonObject] = []
@@ -111,6 +115,21 @@ def _with_system_merged(turns: list[Turn], needs: Needs) -> list[Turn]:
     if rest and rest[0].role == "user":
         return [Turn("user", paragraphs(system, rest[0].text)), *rest[1:]]
     return [Turn("user", system), *rest]
+
+
+def _with_text_postponed(turns: list[Turn]) -> Iterator[Turn]:
+    """What the model said beside its calls opens its next answer. Until then it is left out."""
+    said: list[str] = []
+    for turn in turns:
+        if turn.calls:
+            said.append(turn.text)
+            yield replace(turn, text="")
+            continue
+        if turn.role == "assistant":
+            yield replace(turn, text=paragraphs(*said, turn.text))
+        else:
+            yield from [Turn("assistant", paragraphs(*said)), turn] if any(said) else [turn]
+        said = []
 
 
 def _with_calls_split(turn: Turn, needs: Needs) -> Iterator[Turn]:

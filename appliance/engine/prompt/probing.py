@@ -73,9 +73,11 @@ def needs_for_tools(render: Render, chat: Needs, *, offered: bool) -> Needs:
     ):
         needs = _remedied(render, turns, tools, needs, remedy)
     if _fault(render, [_ASKS, explains], tools, needs):
-        # A template that wants alternation refuses this remedy only when the next answer comes.
+        # A template that wants alternation refuses the first remedy only at the next answer.
         turns = [_ASKS, explains, _ANSWERS, _ASKS_AGAIN]
-        needs = _remedied(render, turns, tools, needs, "text_apart_from_calls")
+        needs = _remedied(
+            render, turns, tools, needs, "text_apart_from_calls", "text_after_results"
+        )
     return needs
 
 

@@ -73,7 +73,7 @@ def test_a_template_is_refused_only_for_a_known_reason():
         [system("Zs"), user("Zu"), call('{"city": "Zc"}'), result("Zr")],
         [
             *(system("Zs"), developer("Zd"), assistant("Za"), user("Zu"), user("Zv")),
-            *(thought("Hm."), assistant("A moment."), call('{"city": "Zc"}'), call("Ze{", "b")),
+            *(thought("Hm."), assistant("Zm"), call('{"city": "Zc"}'), call("Ze{", "b")),
             *(result("Zr"), result("Zq", "b"), user("Zw"), system("Zt"), assistant("Zb")),
             *(result("Zo", "unknown"), user("Zx")),
         ],
@@ -86,6 +86,8 @@ def test_nothing_of_a_conversation_with_tools_is_dropped(items, choice):
         text = asker.text(items, tools=[WEATHER, {"name": "Zn"}], tool_choice=choice)
         words = re.findall(r"Z[a-z]", json.dumps(items))
         words += ["Tells the weather", "city", "Zn"] if choice == "auto" else []
+        if name.startswith("openai-gpt-oss"):  # To it, text beside a call is past reasoning.
+            words = [word for word in words if word != "Zm"]
         assert [word for word in words if word not in text] == []
 
     assert faults(check) == {}
