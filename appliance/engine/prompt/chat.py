@@ -11,6 +11,7 @@ from appliance.engine.prompt.prompt import ImageSpan, Prompt
 from appliance.engine.prompt.template import ChatTemplate
 from appliance.engine.prompt.tokenizer import Tokenizer, TooLong
 from appliance.engine.prompt.truncation import latest_turns
+from appliance.protocol.items import Message, ToolResult, text_of
 from appliance.protocol.requests import ResponseRequest
 
 
@@ -25,6 +26,8 @@ class Chat:
     owner: str
 
     def __post_init__(self) -> None:
+        # Marking a text takes several times its size, so a huge one is refused before that.
+        self.tokenizer.refuse_hopeless(_texts_that_stay(self.request), self.context_length)
         self._conversation = Conversation(self.request, self.tokenizer, self.template.reasons)
         self._pictures: dict[int, PlacedPicture] = {}
 
@@ -74,3 +77,13 @@ class Chat:
             picture = Picture(self._conversation.images[index].data, number=index + 1)
             self._pictures[index] = PlacedPicture(picture, self.projector)
         return self._pictures[index]
+
+
+def _texts_that_stay(request: ResponseRequest) -> list[str]:
+    """Those that neither truncation nor a template leaves out."""
+    items = request.items[-1:] if request.truncation == "auto" else request.items
+    return [request.instructions or ""] + [
+        text_of(item.content)
+        for item in items
+        if isinstance(item, ToolResult) or (isinstance(item, Message) and item.role != "assistant")
+    ]

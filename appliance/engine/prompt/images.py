@@ -4,12 +4,14 @@ import base64
 import hashlib
 import io
 import math
+import threading
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from appliance.engine.native.vision import ContextPointer, Layout, Projector, Tile
 from appliance.engine.prompt.prompt import ImageSpan
@@ -17,13 +19,17 @@ from appliance.protocol.errors import Problem
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
 MAX_BYTES = 32 * 2**20
-MAX_PIXELS = 64_000_000
+MAX_JPEG_PIXELS = 64_000_000
+MAX_PIXELS = 17_000_000
+"""Only JPEG is decoded at a smaller scale. The others take up to 20 bytes a pixel."""
 MAX_ASPECT = 200
 WORKING_PIXELS = 4_200_000
 """A larger image is scaled down to this, which is as much as projectors look at."""
 
 _SIDEWAYS = (5, 6, 7, 8)
-# The limit above is checked instead, with a message of its own.
+# A tiny file can fill hundreds of megabytes, so only one is decoded at a time.
+_DECODING = threading.Lock()
+# The limits above are checked instead, with a message of their own.
 Image.MAX_IMAGE_PIXELS = None
 
 
@@ -41,10 +47,12 @@ class Picture:
         self.digest = hashlib.sha256(self._file).digest()
         with self._opened() as image:
             width, height = image.size
-            if width * height > MAX_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
+            most = MAX_JPEG_PIXELS if isinstance(image, JpegImageFile) else MAX_PIXELS
+            if width * height > most or max(image.size) > MAX_ASPECT * min(image.size):
                 raise self._refusal(
                     f"is {width} by {height} pixels. Send one of at most {MAX_PIXELS // 10**6} "
-                    f"megapixels, and at most {MAX_ASPECT} times as long as it is wide"
+                    f"megapixels ({MAX_JPEG_PIXELS // 10**6} as JPEG), and at most {MAX_ASPECT} "
+                    "times as long as it is wide"
                 )
             # The base class reads what the header gave. PNG's own method would decode the pixels.
             self._orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -55,7 +63,7 @@ class Picture:
 
     def pixels(self) -> bytes:
         """RGB, upright and of `size`. Of an animation, the first frame."""
-        with self._opened() as image:
+        with _DECODING, self._opened() as image:
             image.draft("RGB", self._stored_size)
             flat = _flattened(image).resize(self._stored_size, reducing_gap=3)
             flat.info = {}
@@ -120,5 +128,5 @@ def _flattened(image: Image.Image) -> Image.Image:
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Converting always copies, and a copy can be 256 MB."""
+    """Converting always copies, and a copy can be 68 MB."""
     return image if image.mode == mode else image.convert(mode)

@@ -68,8 +68,9 @@ class Prompter:
 
     def _complete(self, request: ResponseRequest, text: str, context: int, owner: str) -> Prompt:
         def tokenize(text: str) -> list[int]:
+            self._tokenizer.refuse_hopeless([text], context)
             marked = escape_marks(text) if request.raw else self._tokenizer.mark(text)
-            self._tokenizer.refuse_hopeless([marked], context)
+            self._tokenizer.refuse_hopeless([marked], context)  # Escaping can lengthen it.
             return self._tokenizer.tokenize(marked, owner)
 
         tokens = tokenize(text)

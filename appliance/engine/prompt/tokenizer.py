@@ -93,7 +93,7 @@ class Tokenizer:
         return [bos, *tokens]
 
     def refuse_hopeless(self, texts: list[str], context_length: int) -> None:
-        """Raise `TooLong` for marked texts that are not worth the time to count their tokens."""
+        """Raise `TooLong` for texts, marked or not, whose tokens are not worth counting."""
         length = sum(len(text) - text.count(FOREIGN) for text in texts)
         if length > max(_ALWAYS_COUNTED, _CHARACTERS_PER_CELL * context_length):
             longest = max(texts, key=len)

@@ -70,6 +70,11 @@ def test_base_64_may_be_wrapped_unpadded_or_made_for_urls():
         assert Picture(variant.decode(), 1).digest == Picture(data, 1).digest
 
 
+def test_a_jpeg_may_have_more_pixels_than_the_other_formats(monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", 100)
+    assert seen(encoded(circle("red"), "JPEG")).size == (256, 256)
+
+
 def test_a_large_picture_is_scaled_down(monkeypatch):
     monkeypatch.setattr(images, "WORKING_PIXELS", 200)
     assert seen(as_a_phone_stores(Image.new("RGB", (100, 200)))).size == (10, 20)
@@ -80,6 +85,7 @@ def test_a_large_picture_is_scaled_down(monkeypatch):
     [
         (lambda: "A" * 45_000_000, "32 MiB"),
         (lambda: png_header(60_000, 60_000), "60000 by 60000"),
+        (lambda: png_header(4200, 4200), "17 megapixels"),
         (lambda: png_header(1, 5000), "1 by 5000"),
         (lambda: "é", "base 64"),
         (lambda: "", "no known format"),

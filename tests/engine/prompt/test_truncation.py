@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 
 from appliance.engine.prompt.jinja import Program
+from appliance.engine.prompt.tokenizer import Tokenizer
 from tests.engine.prompt.kit import WEATHER, Asker, assistant, call, result, system, user
 
 
@@ -35,6 +36,19 @@ def test_a_prompt_needs_room_for_one_token_of_answer():
 def test_a_huge_prompt_is_refused_on_an_estimate(fields):
     problem = Asker().refusal(" the" * 2_000_000, context=4096, **fields)
     assert int(re.search(r"about (\d+) tokens", problem.detail)[1]) == pytest.approx(2e6, rel=0.01)
+
+
+@pytest.mark.parametrize("truncation", ["disabled", "auto"])
+def test_a_huge_message_is_refused_before_it_is_copied(monkeypatch, truncation):
+    asker = Asker()
+    monkeypatch.delattr(Tokenizer, "mark")
+    problem = asker.refusal([user("<a>" * 200_000)], context=4096, truncation=truncation)
+    assert problem.code == "context_length_exceeded"
+
+
+def test_truncation_drops_a_huge_earlier_message():
+    items = [user("<a>" * 200_000), assistant("Hm."), user("Last")]
+    assert "Last" in Asker().text(items, context=4096, truncation="auto")
 
 
 def test_truncation_leaves_a_conversation_that_fits_alone():
