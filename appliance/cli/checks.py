@@ -14,9 +14,11 @@ from appliance.backends.llama.process import find_devices
 from appliance.cli.output import size
 from appliance.client import Client, Unreachable
 from appliance.config import Settings
+from appliance.config.lan import LanSettings
 from appliance.network.addresses import lan_addresses
 from appliance.network.container import reachability_hint
 from appliance.network.listeners import listen
+from appliance.network.mounted import MountedCertificate
 from appliance.protocol.base import JsonObject
 from appliance.protocol.errors import Fatal, Problem
 from appliance.protocol.models import Model
@@ -45,10 +47,10 @@ async def examine(settings: Settings) -> list[Finding]:
             status, models = await client.status(), await client.models()
     except Unreachable:
         findings.append(Finding("warn", "service", "Not running here. `lmsp start` starts it."))
-        findings += _ports(settings)
+        findings += [*_ports(settings), *_certificate_files(settings.lan)]
     else:
         findings.append(Finding("ok", "service", f"Running at {status.network['url']}."))
-        findings += [*_lan(status.network), *_models(models)]
+        findings += [*_running_lan(status.network), *_models(models)]
     return findings + await _engine(settings)
 
 
@@ -102,7 +104,7 @@ def _ports(settings: Settings) -> Iterator[Finding]:
 
 def _network(settings: Settings) -> Iterator[Finding]:
     if hint := reachability_hint(settings):
-        yield Finding("warn" if settings.lan.enabled else "FAULT", "network", hint)
+        yield Finding("warn", "network", hint)
     elif not settings.lan.enabled:
         yield Finding("ok", "network", "Loopback only. lan.enabled opens it to the LAN.")
     elif addresses := ", ".join(str(address.ip) for address in lan_addresses()):
@@ -116,11 +118,33 @@ def _network(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", "announcing", "Off. With lan.announce, applications find the box.")
 
 
-def _lan(network: JsonObject) -> Iterator[Finding]:
-    for subject, fact in (("certificate", "expires_at"), ("announcing", "name")):
-        if part := network.get(subject):
-            good = f"{fact.replace('_', ' ').capitalize()} {part[fact]}."
-            yield Finding("FAULT" if part["fault"] else "ok", subject, part["fault"] or good)
+def _certificate_files(lan: LanSettings) -> Iterator[Finding]:
+    if lan.enabled and lan.certificate_file and lan.key_file:
+        try:
+            mounted = MountedCertificate(lan.certificate_file, lan.key_file, lan.hosts)
+        except Fatal as fault:
+            yield Finding("FAULT", "certificate", str(fault))
+        else:
+            yield _certificate(mounted.status())
+
+
+def _certificate(status: JsonObject) -> Finding:
+    if fault := status.get("fault"):
+        return Finding("FAULT", "certificate", fault)
+    return Finding("ok", "certificate", f"Valid until {status['expires_at'][:10]}.")
+
+
+def _running_lan(network: JsonObject) -> Iterator[Finding]:
+    if certificate := network.get("certificate"):
+        yield _certificate(certificate)
+    match network.get("announcing"):
+        case {"fault": str(fault)}:
+            yield Finding("FAULT", "announcing", fault)
+        case {"name": str(name), "host": host}:
+            yield Finding("ok", "announcing", f"As {name}, at {host}.")
+        case {}:
+            fix = "It needs a private address on an interface with multicast, which a VPN's lacks."
+            yield Finding("warn", "announcing", f"Nothing is announced yet. {fix}")
 
 
 def _models(models: list[Model]) -> Iterator[Finding]:

@@ -75,9 +75,13 @@ class MountedCertificate:
         return self._context
 
     def notes(self) -> list[str]:
+        return [self._expiry] if self._expiry else []
+
+    @property
+    def _expiry(self) -> str | None:
         if self._leaf.not_valid_after_utc > now():
-            return []
-        return [f"The certificate {self._certificate_file} has expired: renew it."]
+            return None
+        return f"The certificate {self._certificate_file} has expired: renew it."
 
     def status(self) -> JsonObject:
         return {
@@ -85,7 +89,7 @@ class MountedCertificate:
             "hosts": self.hosts,
             "expires_at": self._leaf.not_valid_after_utc.isoformat(),
             "sha256": shown_fingerprint(self._leaf),
-            "fault": self._fault,
+            "fault": self._fault or self._expiry,
         }
 
 

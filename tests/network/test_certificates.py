@@ -142,6 +142,12 @@ async def test_a_renewal_is_taken_up_and_half_of_one_is_waited_out(tmp_path, iss
     assert box.status()["fault"] is None
 
 
+def test_an_expired_certificate_is_a_fault(tmp_path, issue, monkeypatch):
+    issue("box.example")
+    monkeypatch.setattr("appliance.network.mounted.now", lambda: now() + timedelta(days=400))
+    assert "has expired" in mount(tmp_path).status()["fault"]
+
+
 def test_a_wildcard_certificate_takes_the_name_from_lan_hosts(tmp_path, issue):
     issue("*.home.example")
     with pytest.raises(Fatal, match=r"lan\.hosts"):

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from appliance.config import Settings
 from tests.network.visiting import BOX, DESCRIPTION, HTTP, PHONE, curl, latest_link, urls_in
+from tests.support.container import Container
 from tests.support.service import ROOT, wait_until
 
 LOOPBACK = "http://127.0.0.1:17832"
@@ -111,3 +112,28 @@ def test_on_a_container_network_the_host_and_the_next_container_each_get_their_u
         assert all(url.startswith(base) for url in urls_in(described))
         assert curl(neighbour, f"{base}/v1/models", *route, token=token)[0] == 200
         assert curl(neighbour, f"{base}/v1/models", *route)[0] == 401
+
+
+@pytest.mark.slow
+def test_a_published_port_is_dead_in_loopback_mode_and_works_with_the_profile(lan):
+    published = ("--network=bridge", "--publish=127.0.0.1:17832:17832", "--env=LMSP_PORT=17832")
+    box, host = Container(*published, without=["--network"]), lan.host(BOX)
+    # Podman runs in the host, so its bridge and the published port are there too.
+    with host.entered(), box:
+        box.start()
+        assert curl(host, LOOPBACK + DESCRIPTION)[0] == 0
+        for told in wait_until(lambda: "Link:" in box.log and box.log), box.run("lmsp", "doctor"):
+            assert "--network=host" in told
+            assert "container-network.toml" in told
+
+        profile = ROOT / "firmware-like-config" / "container-network.toml"
+        box.options.append(f"--volume={profile}:/etc/lmsp/lmsp.toml:ro,z")
+        box.start()
+        assert all(
+            url.startswith(LOOPBACK) for url in urls_in(curl(host, LOOPBACK + DESCRIPTION)[1])
+        )
+        token = box.run("lmsp", "token", "test")
+        assert curl(host, f"{LOOPBACK}/v1/models", token=token)[0] == 200
+        assert curl(host, f"{LOOPBACK}/v1/models")[0] == 401
+        assert curl(lan.host(PHONE), HTTP + DESCRIPTION)[0] == 0
+        assert re.search(r"^ok +network", box.run("lmsp", "doctor"), re.MULTILINE)
