@@ -79,7 +79,9 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
     gpu_extra = max(map(_bytes, scratch.values()), default=0) + projector
     rooms = {handle: gpu.free - gpu_extra - _GPU_HEADROOM for handle, gpu in gpus.items()}
     offload = fit(Weights.of(tensors, model.layers), cache, rooms)
-    overhead = _INTERPRETER + _VOCABULARY_ENTRY * model.vocabulary.size
+    # Without flash attention a sampler is attached, for which llama.cpp keeps three arrays more.
+    logits = 0 if shape.embeddings else shape.rows * (4 if shape.flash_attention else 16)
+    overhead = _INTERPRETER + (_VOCABULARY_ENTRY + logits) * model.vocabulary.size
     memory = overhead + sum(tensors.values()) + cache + host_scratch
     if not offload.layers:
         return Layout(replace(shape, on_gpu=False), Offload(), "CPU", memory + gpu_extra, 0, cache)
@@ -100,7 +102,7 @@ def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
         # Each slot has a window or a recurrent state of its own, used or not.
         slots=8 if model.window or model.recurrent else 32 if on_gpu else 16,
         batch=512 if on_gpu or load.projector else 256,
-        rows=MOST_ANSWER_TOKENS,
+        rows=MOST_ANSWER_TOKENS if on_gpu else MOST_ANSWER_TOKENS // 2,
         threads=threads,
         kv_type=load.kv_type,
         # On a CPU it writes answers more slowly. A quantised cache cannot do without it.
