@@ -73,7 +73,8 @@ class LlamaBackend:
         for chore in self._chores:
             chore.add_done_callback(_log_failure)
         if not self._has_engine:
-            log.warning(NO_ENGINE)
+            if not settings.upstreams:
+                log.warning(NO_ENGINE)
         elif settings.engine.device == "gpu":
             await self._devices_known.wait()
             if not (self._devices and self._devices.gpus):

@@ -226,3 +226,15 @@ async def test_the_devices_are_found_though_the_first_look_crashes(tmp_path, mon
         await backend.load("absent")  # It waits for the devices.
     assert "device" in backend.status()
     await backend.close()
+
+
+@pytest.mark.parametrize("upstreams", [[], [{"name": "o", "kind": "ollama", "url": "http://o"}]])
+async def test_a_missing_engine_is_a_warning_only_without_upstreams(
+    tmp_path, monkeypatch, caplog, upstreams
+):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    settings = Settings(state_dir=tmp_path, models_dir=tmp_path, upstreams=upstreams)
+    backend = LlamaBackend(settings, vault=None)
+    await backend.start()
+    await backend.close()
+    assert ("not installed" in caplog.text) == (not upstreams)
