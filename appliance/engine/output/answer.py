@@ -51,11 +51,6 @@ class Answer:
         self.in_text = False
         """Whether the last token was answer text. Its characters may come in a later delta."""
 
-    @property
-    def constrained(self) -> bool:
-        """Whether `mask` and `forced` have any effect."""
-        return self._constraint is not None
-
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Set the logits of the tokens that may not come next to minus infinity."""
         if self._constraint:
