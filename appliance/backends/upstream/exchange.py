@@ -10,7 +10,7 @@ from appliance.backends.contract import Batch
 from appliance.backends.upstream.answer import Answer
 from appliance.backends.upstream.faults import Absent
 from appliance.backends.upstream.lines import Lines
-from appliance.backends.upstream.link import Link
+from appliance.backends.upstream.link import Body, Link
 from appliance.backends.upstream.runtime import Call
 from appliance.dialects.openai.outgoing.pieces import Piece
 from appliance.protocol.errors import Problem
@@ -30,6 +30,7 @@ class Exchange:
         self._read_line = read_line
         self._answer = answer
         self._accepted = False
+        self._body: Body | None = None
         self._changed = asyncio.Event()
 
     async def batches(self, calls: Iterable[Call]) -> AsyncGenerator[Batch, None]:
@@ -43,8 +44,9 @@ class Exchange:
                 self._changed.clear()
                 batch = answer.take()
                 yield batch
-                if batch.events:
-                    await asyncio.wait([reader], timeout=_MERGE_SECONDS)
+                if batch.events and self._body:
+                    with self._body.dozing():
+                        await asyncio.wait([reader], timeout=_MERGE_SECONDS)
                 await self._changed.wait()
             try:
                 reader.result()
@@ -65,8 +67,8 @@ class Exchange:
         too_long = None
         for call in calls:
             try:
-                async with self._link.open(call.path, call.body) as chunks:
-                    return await self._read(chunks)
+                async with self._link.stream(call.path, call.body) as self._body:
+                    return await self._read(self._body.chunks)
             except Problem as problem:
                 if problem.code != "context_length_exceeded" or self._accepted:
                     raise

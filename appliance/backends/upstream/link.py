@@ -5,9 +5,18 @@ and a request has only the headers written here. Nothing is decompressed.
 """
 
 import asyncio
+import re
+import socket
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from dataclasses import dataclass
 
 import httpx2
 import msgspec
@@ -27,6 +36,29 @@ _MAX_ERROR = 2**16
 _TIMEOUTS = {"connect": 4.0}
 # llama-server and vLLM close a connection after five idle seconds. Ours are dropped before that.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=3)
+_THIS_MACHINE = re.compile(r"http://(localhost|127\.[0-9.]+|\[::1])([:/]|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Body:
+    chunks: AsyncIterator[bytes]
+    closing_socket: socket.socket | None
+    """The connection, if the upstream was asked to close it after the body."""
+
+    @contextmanager
+    def dozing(self) -> Iterator[None]:
+        """Meanwhile a few tokens wake nobody. The end does, because it closes the connection."""
+        self._wake_at(2**14)
+        try:
+            yield
+        finally:
+            self._wake_at(1)
+
+    def _wake_at(self, count: int) -> None:
+        # It may be closed by now, which each event loop reports in its own way.
+        with suppress(OSError, ValueError):
+            if self.closing_socket:
+                self.closing_socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
 
 class Link:
@@ -61,23 +93,23 @@ class Link:
     async def fetch(
         self, path: str, body: JsonObject | None = None, *, seconds: float | None = None
     ) -> bytes:
-        async with self.open(path, body, seconds=seconds, limit=MAX_BODY) as chunks:
-            return b"".join([chunk async for chunk in chunks])
+        """A GET, or with a body a POST."""
+        async with self._open(path, body, seconds, MAX_BODY, close=False) as reply:
+            return b"".join([chunk async for chunk in reply.chunks])
+
+    def stream(self, path: str, body: JsonObject) -> AbstractAsyncContextManager[Body]:
+        """Leaving early closes the connection, which cancels the work."""
+        # On this machine a connection is cheap, and each waking takes a core from the upstream.
+        return self._open(path, body, None, MAX_STREAM, close=bool(_THIS_MACHINE.match(self._root)))
 
     @asynccontextmanager
-    async def open(
-        self,
-        path: str,
-        body: JsonObject | None,
-        *,
-        seconds: float | None = None,
-        limit: int = MAX_STREAM,
-    ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """A GET, or with a body a POST. Leaving early closes the connection, which cancels it."""
+    async def _open(
+        self, path: str, body: JsonObject | None, seconds: float | None, limit: int, *, close: bool
+    ) -> AsyncIterator[Body]:
         request = httpx2.Request(
             "GET" if body is None else "POST",
             self._root + path,
-            headers=self._headers,
+            headers=self._headers | ({"Connection": "close"} if close else {}),
             content=None if body is None else msgspec.json.encode(body),
         )
         deadline = asyncio.timeout(seconds)
@@ -89,7 +121,8 @@ class Link:
                     self.heard_at = time.monotonic()
                     if not reply.is_success:
                         raise self.refusal(reply.status_code, await _start_of(chunks))
-                    yield chunks
+                    connection = reply.extensions["network_stream"]
+                    yield Body(chunks, connection.get_extra_info("socket") if close else None)
         except httpx2.TransportError as error:
             raise faults.broken(self.name, error) from None
         except TimeoutError:

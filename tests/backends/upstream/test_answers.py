@@ -132,14 +132,25 @@ async def test_an_answer_ends_at_its_last_line_though_the_connection_stays_open(
 
 
 async def test_a_used_connection_that_turns_out_closed_costs_no_request(fake, backend):
-    def once_each(_):
-        *earlier, this = (request.peer for request in fake.asked())
-        return [DROP] if this in earlier else says("Hello")
+    path = "/v1/embeddings"
 
-    fake.replies[CHAT] = once_each
+    def once_each(_):
+        *earlier, this = (request.peer for request in fake.asked(path))
+        return [DROP] if this in earlier else {"data": [{"index": 0, "embedding": [1]}]}
+
+    fake.replies[path] = once_each
     for _ in range(4):
-        assert (await answer(backend, M))[0].output_text == "Hello"
-    assert len(fake.asked()) > 4
+        assert (await backend.embed(EmbeddingRequest(model=M, input=["a"]), "dev")).vectors
+    assert len(fake.asked(path)) > 4
+
+
+async def test_text_that_is_held_back_for_merging_arrives_though_nothing_follows(fake, backend):
+    go_on = threading.Event()
+    fake.replies[CHAT] = [chunk(content="One"), go_on, chunk(content="Two"), HANG]
+    async with aclosing(backend.generate(job(M))) as batches:
+        await anext(batches)
+        go_on.set()
+        assert [event.delta for event in (await anext(batches)).events] == ["Two"]
 
 
 async def test_a_body_past_the_limit_is_refused(fake, backend, monkeypatch):
