@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from appliance.engine.cache.archive import Archive, Record
 from appliance.engine.cache.contents import TAIL, Contents, reusable, rewind_floor
-from appliance.engine.cache.memory import Memory
+from appliance.engine.cache.memory import PADDING, Memory
 from appliance.engine.cache.parking import Parking, Snapshot
 from appliance.engine.cache.slots import Slot, cells_of
 from appliance.engine.sequence import Sequence, common_prefix
 
 _CHECKPOINTS = 4
-# llama.cpp rounds the cells that a step attends to up to a multiple of this.
-_PADDING = 256
+# Steps that put up with idle conversations. Parking costs about as much, and the rest may soon end.
+_PATIENCE = 32
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Cache:
         self.parking = Parking(budget - self._allowance, self._spill)
         self._checkpointed = bool(memory.window) or not memory.rewinds
         self._forgotten: set[Sequence] = set()
+        self._crowded_steps = 0
         self.extent = 0
         """No cell from this one on is in use. It is an upper bound: llama.cpp does not tell."""
 
@@ -132,10 +133,13 @@ class Cache:
         """Keep steps from paying for idle conversations, and for the gaps that they leave."""
         if not self.memory.crowded:
             return
-        if self.idle and cells_of(self._slots) - self.busy_cells >= _PADDING // 2:
+        crowding = self.idle and cells_of(self._slots) - self.busy_cells >= PADDING // 2
+        self._crowded_steps = self._crowded_steps + 1 if crowding else 0
+        if self._crowded_steps > _PATIENCE:
+            self._crowded_steps = 0
             self._evict_parkable()
         unshared = sum(len(slot.contents.tokens) for slot in self._slots)
-        if self.extent - unshared < max(_PADDING, unshared // 2):
+        if self.extent - unshared < max(PADDING, unshared // 2):
             return
         slots = [slot for slot in self._slots if slot.contents.tokens]
         if sum(self.memory.size(slot.number) for slot in slots) > self._allowance:

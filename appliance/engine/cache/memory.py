@@ -3,6 +3,8 @@
 from typing import Protocol
 
 State = memoryview
+PADDING = 256
+"""llama.cpp rounds the cells that a step attends to up to a multiple of this."""
 
 
 class Memory(Protocol):

@@ -20,6 +20,7 @@ _KV_TYPES = {
     "q4_0": llama_cpp.GGML_TYPE_Q4_0,
 }
 _ABORTED = 2
+_PIECE_BYTES = 2**21
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 # ggml asks after every operation whether to abort. `strlen` answers from a flag of one byte,
 # without the interpreter's lock that a callback in Python would take a thousand times a step.
@@ -71,7 +72,9 @@ class Context:
         self._interruption = ctypes.create_string_buffer(2)
         # The threads of a GPU's host sleep by design, which would look like a shortage of cores.
         self._threads = None if shape.on_gpu else Threads(shape.threads)
-        self._editor = graph.attach(pointer, shape.slots) if self.crowded else None
+        self._spare = shape.slots
+        self._piece_header = 128 * (model.layers + 1)
+        self._editor = graph.attach(pointer, self._spare) if self.crowded else None
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
@@ -134,17 +137,52 @@ class Context:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, partial * _PARTIAL))
 
     def save(self, slot: int, partial: bool = False) -> memoryview:
-        state = np.empty(self.size(slot, partial), np.uint8).data
-        llama_cpp.llama_state_seq_get_data_ext(
-            self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
-        )
-        return state
+        size = self.size(slot, partial)
+        if not self._in_pieces:
+            state = np.empty(size, np.uint8).data
+            return state[: self._write(slot, state, partial)]
+        length = self.positions(slot).stop
+        starts = range(0, length or 1, max(1, length * _PIECE_BYTES // size))
+        state, used = np.empty(size + len(starts) * self._piece_header, np.uint8).data, 0
+        for start in starts:
+            llama_cpp.llama_memory_seq_cp(
+                self._memory, slot, self._spare, start, start + starts.step
+            )
+            used += self._write(self._spare, state[used:])
+            self.trim(self._spare, 0)
+        return state[:used]
 
     def load(self, slot: int, state: memoryview, partial: bool = False) -> bool:
-        read = llama_cpp.llama_state_seq_set_data_ext(
+        if not self._in_pieces:
+            return bool(self._read(slot, state, partial))
+        self.trim(slot, 0)
+        while state and (used := self._read(self._spare, state)):
+            self.share(self._spare, slot)
+            self.trim(self._spare, 0)
+            state = state[used:]
+        if state:
+            self.trim(slot, 0)
+        return not state
+
+    @property
+    def _in_pieces(self) -> bool:
+        """Without flash attention, llama.cpp lists every value of an answer that ran in a batch.
+
+        The list takes 25 times the memory of the state, so a state is copied a little at a time.
+        """
+        return self.crowded and self.rewinds and not self.window
+
+    def _write(self, slot: int, state: memoryview, partial: bool = False) -> int:
+        written: int = llama_cpp.llama_state_seq_get_data_ext(
             self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
         )
-        return bool(read)
+        return written
+
+    def _read(self, slot: int, state: memoryview, partial: bool = False) -> int:
+        read: int = llama_cpp.llama_state_seq_set_data_ext(
+            self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
+        )
+        return read
 
     def _process(self) -> int:
         kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
@@ -171,7 +209,7 @@ def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
     # A step is never split, so an interrupted or rejected one can be taken back whole.
     settings.n_batch = settings.n_ubatch = shape.batch
     settings.n_outputs_max = shape.rows
-    settings.n_seq_max = shape.slots
+    settings.n_seq_max = shape.slots + (not shape.flash_attention)
     settings.n_threads = settings.n_threads_batch = shape.threads
     settings.kv_unified = True
     settings.swa_full = False

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from appliance.engine.cache.memory import PADDING
 from appliance.engine.scheduling.costs import Costs
 from appliance.engine.scheduling.drafts import Drafter
 from appliance.engine.sequence import Sequence, Span
@@ -88,7 +89,7 @@ class Planner:
             reads = each.computed < each.prompt_length or each.pending > _LONGEST_RUN
             (readers if reads else writers).append(each)
         if readers:
-            step = self._read(readers, writers)
+            step = self._read(readers, writers, depth)
             first = step.pieces[0]
             if not writers or self._answers_credit <= 0 or first.count == first.sequence.pending:
                 return step
@@ -126,7 +127,7 @@ class Planner:
         oldest = next(each for each in readers if each.owner == shortest.owner)
         return oldest if self._turns[oldest].overtaken >= _MOST_OVERTAKEN else shortest
 
-    def _read(self, readers: list[Sequence], writers: list[Sequence]) -> Step:
+    def _read(self, readers: list[Sequence], writers: list[Sequence], depth: int) -> Step:
         first = self._next_reader(readers)
         image = first.image_ahead()
         if image and image.start == first.computed:
@@ -138,6 +139,8 @@ class Planner:
         size = min(units * _CHUNK_UNIT + len(riders), self._batch)
         distance = _distance(first)
         room = size - len(riders)
+        if not writers and room - (over := (depth + room) % PADDING) >= _CHUNK_UNIT:
+            room -= over  # Just past a multiple, it would pay for cells that are still empty.
         if distance <= min(room + _CHUNK_UNIT // 2, self._batch - len(riders)):
             room = max(room, distance)  # A small remainder would cost a step of its own.
         pieces = [Piece(first, min(room, distance))]

@@ -10,7 +10,7 @@ from tests.support.tiny_models import ARCHITECTURES, FIRST_LETTER, LAYERS
 
 
 def logits_of(model):
-    context = Context(model, Shape(256, 1, 64, 1, 1, flash_attention=False))
+    context = Context(model, Shape(256, 1, 64, 8, 1, flash_attention=False))
     row = context.add(0, 0, range(FIRST_LETTER, FIRST_LETTER + 40), outputs=1)
     context.compute()
     logits = context.logits(row).copy()

@@ -10,6 +10,7 @@ import pytest
 from appliance.engine import messages
 from appliance.engine.cache import live
 from appliance.engine.cache.contents import TAIL
+from appliance.engine.native import context
 from appliance.engine.prompt import ImageSpan, Prompt
 from tests.engine.generating.rig import ROUNDING, prose
 from tests.support.tiny_models import FIRST_LETTER, WIDTH
@@ -151,21 +152,22 @@ def square_image(start, side, encoded):
     """Random cells on a grid, which advance an M-RoPE model's position by one side."""
     cells = np.random.default_rng(start).normal(0, 0.2, (side * side, WIDTH)).astype(np.float32)
 
-    def evaluate(context, slot, position):
-        encoded.append(context)
-        batch = llama_cpp.llama_batch_ext_init(context)
+    def evaluate(pointer, slot, position):
+        encoded.append(pointer)
+        batch = llama_cpp.llama_batch_ext_init(pointer)
         for index, cell in enumerate(cells):
             data = llama_cpp.llama_embd(np.ctypeslib.as_ctypes(cell), 1, WIDTH)
             llama_cpp.llama_batch_ext_add_embd(batch, slot, data)
             place = (position, position + index // side, position + index % side, 0)
             llama_cpp.llama_batch_ext_set_pos(batch, index, (ctypes.c_int32 * 4)(*place))
-        assert llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
+        assert llama_cpp.llama_process(pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
         llama_cpp.llama_batch_ext_free(batch)
 
     return ImageSpan(start, side * side, side, evaluate)
 
 
 def test_an_image_with_positions_in_two_dimensions_is_encoded_once(rig, monkeypatch):
+    monkeypatch.setattr(context, "_PIECE_BYTES", 2**12)
     engine, encoded = rig("qwen2vl", slots=1), []
 
     def build(request, *arguments):
@@ -192,3 +194,14 @@ def test_a_resumed_answer_that_equals_another_prompt_computes_its_own_logits(rig
     rest = engine.ask(prose(1, 30), 8, resume=whole.outputs[0].record)
     assert whole.text.endswith(rest.text)
     assert rest.ending.output_tokens == 8
+
+
+def test_answers_that_ran_in_a_batch_are_parked_in_pieces_and_come_back_whole(rig, monkeypatch):
+    monkeypatch.setattr(context, "_PIECE_BYTES", 2**13)
+    engine = rig(slots=2, drafts=False)
+    first, _ = (engine.submit(prose(seed, 50), 60) for seed in (1, 2))
+    engine.run()
+    engine.ask(prose(3, 100))
+    follow_up = engine.ask(prose(1, 50) + first.text + prose(4, 20))
+    assert follow_up.ending.cached_tokens == 1 + 50 + 59
+    assert engine.error(follow_up) < ROUNDING

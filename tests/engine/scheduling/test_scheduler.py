@@ -202,5 +202,6 @@ def test_a_chat_stops_paying_for_the_cells_of_a_prompt_that_has_ended():
     while long not in box.finished:
         box.step()
     assert box.cache.extent > 2000
-    box.step()
+    for _ in range(40):
+        box.step()
     assert box.cache.extent < 256
