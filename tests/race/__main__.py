@@ -19,13 +19,19 @@ from tests.support import models
 HOPELESS = 1.3
 
 
+def peer(name):
+    if name not in servers.OLLAMA and name.split()[:1] != ["llama-server"]:
+        raise argparse.ArgumentTypeError(f"name 'llama-server FLAGS' or one of {[*servers.OLLAMA]}")
+    return name
+
+
 def options():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     add = parser.add_argument
     add("model", nargs="?", type=Path, help="a GGUF file (default: the starter model)")
     add("--only", nargs="*", choices=[w.key for w in WORKLOADS], help="just these workloads")
     peers = [*servers.LLAMA_SERVER, *servers.OLLAMA]
-    add("--peers", nargs="*", choices=peers, default=peers, metavar="PEER", help=f"of {peers}")
+    add("--peers", nargs="*", type=peer, default=peers, help=f"default: {peers}")
     add("--budgets", nargs="*", choices=budgets.BUDGETS, help="these budgets (none named: all)")
     add("--rounds", type=int, default=3)
     add("--scale", type=float, default=1, help="multiplies the length of the long prompts")
@@ -39,7 +45,7 @@ def options():
 def contenders(args, folder, model, *, embeds=False):
     yield servers.Appliance(folder, model, embeds=embeds)
     for name in args.peers:
-        if name in servers.LLAMA_SERVER:
+        if name not in servers.OLLAMA:
             binary = args.llama_server or servers.llama_server_binary()
             yield servers.LlamaServer(name, folder, model, binary, embeds=embeds)
         elif binary := servers.ollama_binary():
@@ -96,4 +102,5 @@ def main():
     print(text, end="")
 
 
-main()
+if __name__ == "__main__":
+    main()

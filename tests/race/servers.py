@@ -14,12 +14,12 @@ from tests.race.client import chat, embed
 from tests.support.llama_source import cached, llama_cpp_source
 from tests.support.service import Service, free_port, wait_until
 
-LLAMA_SERVER = {
-    "llama-server": "",
-    "llama-server -np 8 -kvu -fa off": "-np 8 -kvu -fa off",
-    "llama-server -c 32768 -np 8 -b 256": "-c 32768 -np 8 -b 256",
-    "llama-server -fa off --spec-default": "-fa off --spec-default",
-}
+LLAMA_SERVER = (
+    "llama-server",
+    "llama-server -np 8 -kvu -fa off",
+    "llama-server -c 32768 -np 8 -b 256",
+    "llama-server -fa off --spec-default",
+)
 OLLAMA = {"ollama": {}, "ollama NUM_PARALLEL=4": {"OLLAMA_NUM_PARALLEL": "4"}}
 
 
@@ -72,7 +72,7 @@ class Appliance(Server):
 class Peer(Server):
     def __init__(self, name, folder, command, env, health):
         self.name, self.port = name, free_port()
-        self._log = folder / f"{name}.log"
+        self._log = folder / f"{self.port}.log"
         self._command, self._env, self._health = command, env, health
 
     def start(self):
@@ -97,7 +97,7 @@ class Peer(Server):
 class LlamaServer(Peer):
     def __init__(self, name, folder, model, binary, *, embeds=False):
         self.embeds = embeds
-        flags = [*LLAMA_SERVER[name].split(), *(["--embeddings"] if embeds else [])]
+        flags = [*name.split()[1:], *(["--embeddings"] if embeds else [])]
         super().__init__(
             name,
             folder,
