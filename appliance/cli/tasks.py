@@ -111,5 +111,20 @@ def cancel(task_id: TaskId, url: Url = None, service: Service = None) -> None:
 @tasks.command()
 def rm(task_id: TaskId, url: Url = None, service: Service = None) -> None:
     """Erase a task and its answer."""
-    run(lambda client: client.delete_task(task_id), url, service)
+
+    async def work(client: "Client") -> None:
+        from appliance.protocol.errors import Problem
+        from appliance.protocol.responses import Response
+
+        result = (await client.task(task_id)).result
+        await client.delete_task(task_id)
+        if isinstance(result, Response):
+            try:
+                await client.delete_response(result.id)
+            except Problem as problem:
+                # Only a response that completed, and asked to be stored, outlives its task.
+                if problem.status != 404:
+                    raise
+
+    run(work, url, service)
     say(f"Erased {task_id}.")

@@ -81,6 +81,18 @@ def test_tasks_are_submitted_listed_followed_cancelled_and_erased(lmsp, paired):
     assert len(json.loads(lmsp("tasks", "list", "--json", "--limit", "1").out)) == 1
     lmsp("tasks", "rm", short)
     assert short not in lmsp("tasks", "list").out
+    lmsp("tasks", "rm", long)
+
+
+def test_erasing_a_task_erases_its_stored_answer(lmsp, scripted, monkeypatch):
+    monkeypatch.setenv("LMSP_TOKEN", token := scripted.token())
+    monkeypatch.setenv("LMSP_URL", scripted.url)
+    task_id = lmsp("tasks", "submit", "-m", "plain", "Private").out.strip()
+    lmsp("tasks", "follow", task_id)
+    answer = f"/lmsp/v1/responses/{task_id.replace('task_', 'resp_')}"
+    assert scripted.http(token).get(answer).status_code == 200
+    lmsp("tasks", "rm", task_id)
+    assert scripted.http(token).get(answer).status_code == 404
 
 
 def wrapped(pieces, width):
