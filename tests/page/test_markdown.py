@@ -10,12 +10,17 @@ from tests.support.scripted import script
 
 pytestmark = pytest.mark.slow
 
-# Feeds pieces to a GrowingText, one a frame, and counts the markup that the browser had to parse.
+# Feeds a GrowingText a piece every 40 ms of a made-up clock, and counts the markup that is parsed.
 STREAM = """async (answers) => {
     const { GrowingText } = await import("./static/chat/growing-text.js");
     const { parseFromString } = DOMParser.prototype;
-    let frame, parsed;
-    window.requestAnimationFrame = (draw) => (frame = draw);
+    let timer, parsed;
+    window.setTimeout = (draw, wait) => (timer = { draw, wait });
+    const pass = (milliseconds) => {
+        if (!timer || (timer.wait -= milliseconds) > 0) return;
+        timer.draw();
+        timer = null;
+    };
     DOMParser.prototype.parseFromString = function (markup, type) {
         parsed += String(markup).length;
         return parseFromString.call(this, markup, type);
@@ -25,8 +30,9 @@ STREAM = """async (answers) => {
         parsed = 0;
         for (const piece of pieces) {
             text.append(piece);
-            frame();
+            pass(40);
         }
+        pass(Infinity);
         const result = { parsed, streamed: text.node.innerHTML, shown: text.node.textContent };
         text.finish(pieces.join(""));
         return { ...result, whole: text.node.innerHTML };
@@ -103,8 +109,8 @@ def test_text_looks_the_same_however_it_was_cut(chat):
 def test_the_work_of_drawing_grows_in_step_with_the_answer(chat):
     shapes = [("", "a paragraph\n\n"), ("```\n", "some code\n"), ("", "- an item\n"), ("", "word ")]
     for opening, unit in shapes:
-        texts = [opening + unit * (size // len(unit)) + "THE END" for size in (4000, 32000)]
+        texts = [opening + unit * (size // len(unit)) + "THE END" for size in (6000, 36000)]
         short, long = chat.evaluate(STREAM, [cut(text, 100) for text in texts])
-        # Eight times the text; drawing all of it for each piece would be 64 times the work.
-        assert 0 < long["parsed"] < 14 * short["parsed"], unit
+        # Six times the text; drawing all of it for each piece would be 36 times the work.
+        assert 0 < long["parsed"] < 10 * short["parsed"], unit
         assert long["shown"].rstrip().endswith("THE END")

@@ -83,11 +83,11 @@ def test_each_example_works_as_copied_with_a_token_of_its_own(paired, box):
 
 def test_a_model_is_pulled_through_a_reload_then_loaded_unloaded_and_deleted(paired, box, hub):
     hub.add("some/tiny-GGUF", {"tiny-Q8_0.gguf": models.starter().read_bytes()})
-    hub.hold_after = 70_000_000
     page = paired(box, "admin")
     visit(page, "Models and load")
     pulls = page.get_by_role("region", name="Pull a model")
-    for cancelling in True, False:
+    for held_at, cancelling in (30_000_000, True), (70_000_000, False):
+        hub.hold_after = held_at
         page.get_by_label("Name of the model").fill("some/tiny-GGUF")
         press(page, "Pull")
         expect(pulls).to_contain_text("of 145 MB")

@@ -73,7 +73,7 @@ function describe(model) {
   return facts(
     model.size && size(model.size),
     model.quantization,
-    model.context_length && `${model.context_length.toLocaleString("en")}\u00a0tokens of context`,
+    model.context_length && `${model.context_length.toLocaleString("en")}\u00a0context`,
     ABILITIES.filter((name) => model.capabilities[name]).join(", "),
   );
 }
@@ -84,7 +84,7 @@ function placement({ placement, backend }) {
   return facts(
     `Runs on ${device}`,
     gpu_layers && `${gpu_layers} of ${layers} layers on the GPU`,
-    gpu_memory && `${size(gpu_memory)} of GPU memory`,
-    memory && `${size(memory)} of memory`,
+    gpu_memory && `${size(gpu_memory)} there`,
+    memory && `up to ${size(memory)} of\u00a0RAM`,
   );
 }
