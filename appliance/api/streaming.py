@@ -1,5 +1,6 @@
 """Sends a stream of events as an HTTP response."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Protocol, TypeVar
 
@@ -14,6 +15,11 @@ T_contra = TypeVar("T_contra", contravariant=True)
 
 SSE = "text/event-stream"
 NDJSON = "application/x-ndjson"
+
+# A write costs more than the events in it, so many streams at once send several in each.
+_WRITES_A_SECOND = 2000
+_FEW_STREAMS = 32
+_open_streams: set[object] = set()
 
 
 class Encoder(Protocol[T_contra]):
@@ -33,6 +39,8 @@ async def stream_reply(
     current = call()
     current.cleanup.push_async_callback(batches.aclose)
     first = await anext(batches)
+    _open_streams.add(batches)
+    current.cleanup.callback(_open_streams.discard, batches)
 
     def encoded(batch: list[T]) -> bytes:
         return b"".join(map(encoder.encode, batch)) if batch else encoder.keep_alive()
@@ -42,6 +50,8 @@ async def stream_reply(
             yield encoded(first)
             async for batch in batches:
                 yield encoded(batch)
+                if len(_open_streams) > _FEW_STREAMS:
+                    await asyncio.sleep(len(_open_streams) / _WRITES_A_SECOND)
         except Exception as error:
             problem = as_problem(error)
             current.error_code = problem.code

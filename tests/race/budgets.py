@@ -103,7 +103,8 @@ def task(run):
 
 
 def streams(run):
-    count, events_each, pause = 200, 300, 0.02
+    count, events_each = 200, 500
+    pause = 0.017  # Under a fiftieth of a second, since each wait lasts a little longer than asked.
     request = {"model": MODEL, "input": script({"count": events_each}, pause=pause), "stream": True}
     body = json.dumps(request)
     with Service(run.folder, scripted=True) as service, selectors.DefaultSelector() as selector:
@@ -174,7 +175,7 @@ def start(run):
 def idle(run):
     with servers.Appliance(run.folder, run.model) as appliance:
         inputs = Inputs(0, 1)
-        client.chat(appliance, inputs.opening(inputs.prose(400)), 32)
+        answer = client.chat(appliance, inputs.opening(inputs.prose(400)), 32)
         (listed,) = appliance.service.device().get(f"{lmsp.API}/models").json()["data"]
         servers.settle([appliance])
         gateway, *workers = appliance.processes()
@@ -184,8 +185,9 @@ def idle(run):
         yield "idle: the gateway's memory", f"{gateway.memory_info().rss / 1e6:.0f} MB", "120 MB"
         yield "idle: processor", f"{share:.1%}", "1%"
         beyond = sum(worker.memory_info().rss for worker in workers) - run.model.stat().st_size
-    beyond -= listed["context_length"] * _bytes_a_token(run.model)
-    yield "a worker's memory beyond its weights and KV cache", f"{beyond / 1e6:.0f} MB", "150 MB"
+    parked = answer.prompt_tokens + answer.tokens
+    beyond -= (listed["context_length"] + parked) * _bytes_a_token(run.model)
+    yield "a worker's memory beyond its weights and caches", f"{beyond / 1e6:.0f} MB", "150 MB"
 
 
 def _bytes_a_token(file):

@@ -28,6 +28,7 @@ _FIXED = {
     "PATH": os.defpath,
     "PYTHONUTF8": "1",
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would spin beside llama.cpp's.
+    "MALLOC_ARENA_MAX": "1",  # What one thread has freed then serves the others.
     "GGML_NO_BACKTRACE": "1",  # It would start a debugger.
 }
 
