@@ -1,4 +1,7 @@
-"""Tokens a second of llama.cpp alone on a GGUF file, to compare the image with a native build."""
+"""Compares the image's llama.cpp with a native build: give both the same GGUF file.
+
+It prints tokens per second of processor time on one thread, which other load disturbs least.
+"""
 
 import os
 import statistics
@@ -9,16 +12,16 @@ import llama_cpp as llama
 
 from appliance.engine.native import library
 
-PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 64, 3
+PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 32, 3
 
 
 def rate(context: llama.llama_context_p, batches: list[int]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     for size in batches:
         tokens = (llama.llama_token * size)(*range(100, 100 + size))
         if llama.llama_decode(context, llama.llama_batch_get_one(tokens, size)) != 0:
             sys.exit("llama.cpp could not decode.")
-    return sum(batches) / (time.perf_counter() - start)
+    return sum(batches) / (time.process_time() - start)
 
 
 def main() -> None:
@@ -28,7 +31,7 @@ def main() -> None:
     if not model:
         sys.exit(f"llama.cpp could not load {sys.argv[1]}.")
     settings = llama.llama_context_default_params()
-    settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
+    settings.n_threads = settings.n_threads_batch = 1
     context = llama.llama_init_from_model(model, settings)
     rounds = []
     for _ in range(ROUNDS):

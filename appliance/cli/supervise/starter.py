@@ -18,7 +18,9 @@ _LMSP = (sys.executable, "-P", "-m", "appliance.cli")
 
 
 def _has_models(settings: Settings) -> bool:
-    return bool(settings.pull or scan(settings.models_dir, settings.extra_model_dirs))
+    return bool(
+        settings.pull or settings.upstreams or scan(settings.models_dir, settings.extra_model_dirs)
+    )
 
 
 def _fetch(settings: Settings) -> None:
