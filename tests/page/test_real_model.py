@@ -23,7 +23,7 @@ from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
-MODEL = "tiny:q8_0"
+MODEL = "tiny-gguf:q8_0"
 
 
 @pytest.fixture(scope="module")

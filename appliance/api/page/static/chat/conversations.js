@@ -59,7 +59,8 @@ export class Conversations extends EventTarget {
     const id = tasks.responseIdOf(task.id);
     this.#note(id, request.metadata);
     this.#changed();
-    return { id, request, response: { model: task.model, status: task.status } };
+    // If the first receipt was lost, the task may have ended by now.
+    return { id, request, response: task.result ?? { model: task.model, status: task.status } };
   }
 
   async erase(id) {
