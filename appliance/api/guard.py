@@ -30,9 +30,9 @@ log = logging.getLogger("appliance.request")
 audit = logging.getLogger("appliance.audit")
 
 # These are served even over plain HTTP to the LAN: they are how a newcomer gets to HTTPS.
-_OPEN_IN_THE_CLEAR = {"/", f"/{DESCRIPTION_PATH}", "/authority.crt", "/help", "/healthz"}
+_OPEN_IN_THE_CLEAR = {"/", f"/{DESCRIPTION_PATH}", "/authority.crt", "/help", "/pair", "/healthz"}
 _STATIC = "/static/"
-_OPEN = _OPEN_IN_THE_CLEAR | {"/pair", "/lmsp/v1/pair", "/lmsp/v1/openapi.json", "/api/version"}
+_OPEN = _OPEN_IN_THE_CLEAR | {"/lmsp/v1/pair", "/lmsp/v1/openapi.json", "/api/version"}
 _OPEN_BODY_BYTES = 8192
 # A request's target may be a whole URL, or anything. Quart fails on some that are no path.
 _BEFORE_PATH = re.compile(r"(\w+://[^/]*)?/?")
@@ -137,7 +137,8 @@ class Guard:
             async with call.cleanup:
                 await self._app(known, _limited(receive, call), note_status)
         finally:
-            if scope["path"] != "/healthz" or status != 200:
+            routine = scope["path"] == "/healthz" or scope["path"].startswith(_STATIC)
+            if not (routine and status in {200, 304}):
                 _log(scope, call, status, time.monotonic() - began)
 
     def _identify(self, scope: HTTPScope, visitor: Visitor) -> Device | None:

@@ -66,11 +66,6 @@ class Network:
     def authority_pem(self) -> bytes | None:
         return self._lan.certificates.authority_pem if self._lan else None
 
-    def secure_url(self, visitor: Visitor) -> str | None:
-        if visitor.base_url.lower().startswith("https:"):
-            return visitor.base_url
-        return self._lan.secure_url() if self._lan else None
-
     def pairing_link(self, code: str) -> PairingLink:
         direct = self._direct_lan
         fingerprint = direct.certificates.fingerprint if direct else None

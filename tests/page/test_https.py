@@ -64,6 +64,8 @@ def install_authority(link, home):
         expect(warned.get_by_label("Pairing code")).to_have_value(PairingLink.parse(link).code)
         page.goto(HTTP)
         expect(page).to_have_url(f"{HTTP}/help")
+        page.goto(f"{HTTP}/pair")
+        expect(page).to_have_url(f"{HTTP}/help")
         expect(page.get_by_role("link", name="Open the box")).to_have_attribute("href", f"{HTTPS}/")
         with page.expect_download() as download:
             page.get_by_role("link", name="Download authority.crt").click()

@@ -44,17 +44,15 @@ async def root() -> Response:
     if "text/html" not in request.headers.get("Accept", ""):
         # Ollama's clients take a 200 here as the sign that a server is running.
         response = Response("LMSP appliance is running\n", content_type="text/plain")
-    elif call().visitor.https_required:
-        response = Response(status=307, headers={"Location": "help"})
     else:
-        response = _file("index.html")
+        response = _secure_page("index.html")
     response.vary.add("Accept")
     return response
 
 
 @blueprint.get("/pair")
 async def pair() -> Response:
-    return _file("pair.html")
+    return _secure_page("pair.html")
 
 
 @blueprint.get("/help")
@@ -65,6 +63,13 @@ async def certificate_help() -> Response:
 @blueprint.get("/static/<path:name>")
 async def static(name: str) -> Response:
     return _file(f"static/{name}")
+
+
+def _secure_page(name: str) -> Response:
+    """A page that handles a token is of no use over plain HTTP from the LAN."""
+    if call().visitor.https_required:
+        return Response(status=307, headers={"Location": "help"})
+    return _file(name)
 
 
 def _file(name: str) -> Response:
