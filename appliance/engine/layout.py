@@ -19,6 +19,9 @@ _INTERPRETER = 80 * _MIB
 _VOCABULARY_ENTRY = 600
 # For the driver's own pools, which grow after the load.
 _GPU_HEADROOM = 512 * _MIB
+# llama.cpp tries flash attention on a step of one token a slot. From 32 tokens the GPU takes over
+# the CPU's layers, which llama.cpp mistakes for a lack of support: it then goes without.
+_DIVIDED_SLOTS = 16
 _CONTEXT_STEP = 256
 _LEAST_PARKING = 512 * _MIB
 
@@ -66,19 +69,25 @@ def lay_out(load: Load) -> Layout:
 def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> Layout:
     gpus = {} if load.device == "cpu" else library.gpus()
     shape = _shape(load, model, cells, bool(gpus))
-    context = Context(model, shape)
-    log = "\n".join(context.log)
-    context.close()
-    # The C interface has no call for these sizes.
-    cache = sum(map(_bytes, re.findall(r": size = +([\d.]+) MiB \( *\d+ cells", log)))
-    scratch = dict(re.findall(r"(\S+) compute buffer size = +([\d.]+) MiB", log))
-    on_host = [name for name in scratch if name == "CPU" or name.endswith("_Host")]
-    host_scratch = sum(_bytes(scratch.pop(name)) for name in on_host)
+    cache, host_scratch, gpu_scratch = _needs(model, shape)
     # A projector's own scratch is about as large as its weights.
     projector = 2 * Path(load.projector).stat().st_size if load.projector else 0
-    gpu_extra = max(map(_bytes, scratch.values()), default=0) + projector
-    rooms = {handle: gpu.free - gpu_extra - _GPU_HEADROOM for handle, gpu in gpus.items()}
-    offload = fit(Weights.of(tensors, model.layers), cache, rooms)
+    weights = Weights.of(tensors, model.layers)
+    while True:
+        gpu_extra = gpu_scratch + projector
+        rooms = {handle: gpu.free - gpu_extra - _GPU_HEADROOM for handle, gpu in gpus.items()}
+        offload = fit(weights, cache, rooms)
+        all_layers = sum(offload.layers.values()) > model.layers
+        if not offload.layers or (all_layers and not offload.experts_from):
+            break
+        if not all_layers:
+            shape = replace(shape, slots=min(shape.slots, _DIVIDED_SLOTS))
+        # To read a prompt, the GPU borrows the weights that stay behind, into its scratch space.
+        with Model(list(map(Path, load.files)), weightless=True, offload=offload) as divided:
+            _, host_scratch, wanted = _needs(divided, shape)
+        if wanted <= gpu_scratch:
+            break
+        gpu_scratch = wanted
     # Without flash attention a sampler is attached, for which llama.cpp keeps three arrays more.
     logits = 0 if shape.embeddings else shape.rows * (4 if shape.flash_attention else 16)
     overhead = _INTERPRETER + (_VOCABULARY_ENTRY + logits) * model.vocabulary.size
@@ -93,6 +102,19 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
     return Layout(shape, offload, ", ".join(gpu.name for gpu in used), memory, gpu_memory, cache)
 
 
+def _needs(model: Model, shape: Shape) -> tuple[int, int, int]:
+    """Bytes of KV cache, of scratch space in main memory, and of scratch space on each GPU."""
+    context = Context(model, shape)
+    log = "\n".join(context.log)
+    context.close()
+    # The C interface has no call for these sizes.
+    cache = sum(map(_bytes, re.findall(r": size = +([\d.]+) MiB \( *\d+ cells", log)))
+    scratch = dict(re.findall(r"(\S+) compute buffer size = +([\d.]+) MiB", log))
+    on_host = [name for name in scratch if name == "CPU" or name.endswith("_Host")]
+    host_scratch = sum(_bytes(scratch.pop(name)) for name in on_host)
+    return cache, host_scratch, max(map(_bytes, scratch.values()), default=0)
+
+
 def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
     threads = load.threads or default_threads()
     if load.embeddings:  # Every token of a text sees every other, so a text is one step.
@@ -105,8 +127,9 @@ def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
         rows=MOST_ANSWER_TOKENS if on_gpu else MOST_ANSWER_TOKENS // 2,
         threads=threads,
         kv_type=load.kv_type,
-        # On a CPU it writes answers more slowly. A quantised cache cannot do without it.
-        flash_attention=on_gpu or load.kv_type != "f16",
+        # On a CPU it writes answers more slowly. A quantised cache cannot do without it, and nor
+        # can a state that must be saved in one piece.
+        flash_attention=on_gpu or load.kv_type != "f16" or bool(model.window or model.recurrent),
         on_gpu=on_gpu,
     )
 
