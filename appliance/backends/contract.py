@@ -29,6 +29,8 @@ class Job:
     """The date that a template sees, so that a resumed job has the same prompt."""
     resume: Sequence[bytes] = ()
     """The non-empty records of the batches that were committed, in order."""
+    repeatable: bool = False
+    """The client chose the seed, so the same text again matters more to it than speed."""
 
 
 @dataclass(frozen=True)

@@ -94,11 +94,12 @@ class Generation:
         share = self._runtime.memory.share(accepted=self._is_task)
         with share as reserve, self._runtime.metrics.waiting() as accept:
             listing, whole = await self.plan(reserve)
+            repeatable = self.request.seed is not None
 
             async def collect(choice: int) -> None:
                 seeded = whole.model_copy(update={"seed": _nth_seed(self._seed, choice)})
                 resume = tuple(self._records[choice])
-                job = Job(self._id, self._owner, seeded, self._created_at, resume)
+                job = Job(self._id, self._owner, seeded, self._created_at, resume, repeatable)
                 async with aclosing(listing.backend.generate(job)) as batches:
                     async for batch in batches:
                         accept()
