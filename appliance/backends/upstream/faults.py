@@ -34,7 +34,9 @@ _CODE_BY_STATUS = {
     422: "invalid_request",
     501: "unsupported",
 }
-_BUSY = {408, 429, 502, 503, 504}
+_BUSY = {408, 429, 503}
+# What a proxy in front makes of a connection that ended or stayed silent.
+_DROPPED = {502, 504}
 
 
 class Absent(Problem):
@@ -70,6 +72,8 @@ def refusal(name: str, status: int, body: bytes, key: str | None) -> Problem:
     """`status` is 200 for an error inside a stream."""
     if status in _BUSY:
         return Absent(name, f"is busy or not ready (HTTP {status})")
+    if status in _DROPPED:
+        return Dropped(name, f"gave its proxy no answer (HTTP {status})")
     if status in (401, 403):
         return Problem(
             "upstream_error",

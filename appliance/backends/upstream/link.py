@@ -36,6 +36,12 @@ _MAX_ERROR = 2**16
 _TIMEOUTS = {"connect": 4.0}
 # llama-server and vLLM close a connection after five idle seconds. Ours are dropped before that.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=3)
+# A connection that was closed already fails at once. After this long the upstream had the request,
+# and sending it again might never end, as other requests keep leaving used connections.
+_RESEND_SECONDS = 2.0
+# An upstream that is back soon after a reset, or a router that forgot a connection, passes every
+# survey and leaves that connection open for ever. Only the kernel's probes find it.
+KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
 _THIS_MACHINE = re.compile(r"http://(localhost|127\.[0-9.]+|\[::1])([:/]|$)", re.IGNORECASE)
 
 
@@ -75,7 +81,14 @@ class Link:
             "Accept-Encoding": "identity",
             **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
         }
-        self._transport = httpx2.AsyncHTTPTransport(verify=trust(settings), limits=_LIMITS)
+        self._transport = httpx2.AsyncHTTPTransport(
+            verify=trust(settings),
+            limits=_LIMITS,
+            socket_options=[
+                (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+                *((socket.IPPROTO_TCP, option, value) for option, value in KEEP_ALIVE.items()),
+            ],
+        )
         self._deadlines: set[asyncio.Timeout] = set()
 
     async def close(self) -> None:
@@ -139,12 +152,14 @@ class Link:
 
         request.extensions = {"timeout": _TIMEOUTS, "trace": trace}
         first = None
+        too_late = time.monotonic() + _RESEND_SECONDS
         while True:
             try:
                 return await self._transport.handle_async_request(request)
             except httpx2.TransportError as error:
                 first = first or error
-                if "connection.connect_tcp.started" in steps or not steps:
+                was_used = steps and "connection.connect_tcp.started" not in steps
+                if not was_used or time.monotonic() > too_late:
                     raise first from first.__cause__
 
     async def _chunks(self, reply: httpx2.Response, limit: int) -> AsyncGenerator[bytes, None]:

@@ -24,6 +24,8 @@ _LLAMA, _LLAMA_ROUTER = "llama-server", "llama-server, loading on demand"
 _EXTENSIONS = {_VLLM: VLLM, _LLAMA: LLAMA_SERVER, _LLAMA_ROUTER: LLAMA_SERVER, _OTHER: PLAIN}
 _STATES = {None: "loaded", "loaded": "loaded", "sleeping": "loaded", "loading": "loading"}
 _GENERATES = {"chat", "completion"}
+# Ollama gives a model's namespace as its owner, and this is the one of every plain name.
+_OLLAMA_NAMESPACE = "library"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class OpenAI:
 
     async def survey(self) -> list[Served]:
         entries = models.read_entries(await self._link.fetch("/v1/models", seconds=SURVEY_SECONDS))
+        if any(entry.owned_by == _OLLAMA_NAMESPACE and "/" not in entry.id for entry in entries):
+            raise Problem(
+                "upstream_error",
+                f"The upstream {self._settings.name} is an Ollama, whose OpenAI API cuts a long "
+                'prompt without telling. Set its kind to "ollama".',
+            )
         lengths = {entry.id: entry.max_model_len for entry in entries}
         for gone in self._learned.keys() - lengths.keys():
             del self._learned[gone]

@@ -1,6 +1,9 @@
 """A server that sends what a test tells it to, for what no real one can be made to send."""
 
+import ctypes
 import json
+import socket
+import struct
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +13,10 @@ CHAT = "/v1/chat/completions"
 DONE = b"data: [DONE]\n\n"
 # Steps of a reply, beside bytes to send and an event to wait for.
 DROP, HANG = "close the connection", "wait until the client leaves"
+VANISH = "drop every packet of this connection from now on"
+_SO_ATTACH_FILTER = 26
+# A packet filter of one instruction, "keep 0 bytes".
+_KEEP_NOTHING = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
 
 
 def chunk(finish_reason=None, **delta):
@@ -47,6 +54,9 @@ class _Handler(BaseHTTPRequestHandler):
         for step in steps:
             if isinstance(step, threading.Event):
                 step.wait(60)
+            elif step == VANISH:
+                program = struct.pack("HP", 1, ctypes.addressof(_KEEP_NOTHING))
+                self.connection.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
             elif step in (DROP, HANG):
                 self.close_connection = True
                 self.rfile.read(step == HANG)

@@ -76,8 +76,9 @@ async def test_an_answer_lost_in_the_middle_fails_for_good_after_what_it_had(fak
     assert "".join(seen) == "One two"
 
 
-async def test_a_loss_before_any_output_can_be_retried_but_not_for_ever(fake, backend):
-    fake.replies[CHAT] = [chunk(role="assistant"), DROP]
+@pytest.mark.parametrize("loss", [[chunk(role="assistant"), DROP], (502, {}), (504, {})])
+async def test_a_loss_before_any_output_can_be_retried_but_not_for_ever(fake, backend, loss):
+    fake.replies[CHAT] = loss
     work = job(M)
     for _ in range(DROPS_TO_FAIL - 1):
         await refused(batches_of(backend, work), "backend_unavailable")

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.backends.upstream import openai, watch
+from appliance.backends.upstream import link, openai, watch
 from appliance.config import Settings
 from appliance.core.catalog import Catalog
-from tests.backends.upstream.fake import CHAT, HANG, chunk, says
+from tests.backends.upstream.fake import CHAT, HANG, VANISH, chunk, says
 from tests.backends.upstream.kit import answer, batches_of, job, model_of, refused, until, upstream
 from tests.support.service import free_port
 
@@ -100,6 +100,16 @@ async def test_a_frozen_upstream_hangs_no_request(fake, backend, monkeypatch):
     assert state(backend) == "unavailable"
 
 
+@pytest.mark.slow
+async def test_a_dead_connection_to_a_live_upstream_hangs_no_request(fake, monkeypatch):
+    monkeypatch.setattr(link, "KEEP_ALIVE", dict.fromkeys(link.KEEP_ALIVE, 1))
+    fake.replies[CHAT] = [VANISH, HANG]
+    async with upstream(**fake.settings()) as backend, asyncio.timeout(30):
+        await until(backend.models)
+        assert "broke off" in (await refused(answer(backend, M), "backend_unavailable")).detail
+        assert state(backend) == "available"
+
+
 async def test_an_upstream_too_busy_for_a_survey_is_kept_while_it_streams(
     fake, backend, monkeypatch
 ):
@@ -159,6 +169,16 @@ async def test_vllm_is_tried_once_and_keeps_each_devices_cache_apart(fake):
 async def test_an_ollama_that_would_cut_prompts_is_not_used(fake):
     async with as_ollama(fake, "0.12.5") as backend:
         await until(lambda: "Update it" in backend.status()["fault"])
+        assert backend.models() == []
+
+
+async def test_an_ollama_is_not_used_through_the_api_that_cuts_prompts(fake):
+    fake.replies[MODELS] = {"data": [{"id": "m:latest", "owned_by": "library"}]}
+    async with upstream(**fake.settings()) as backend:
+        problem = await refused(
+            Catalog(Settings(), [backend]).resolve("up/m:latest"), "backend_unavailable"
+        )
+        assert 'Set its kind to "ollama"' in problem.detail
         assert backend.models() == []
 
 
