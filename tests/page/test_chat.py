@@ -77,8 +77,9 @@ def test_a_failure_shows_its_reason_and_asking_again_takes_its_place(chat, scrip
     assert tasks_of(client) == []
 
 
-def test_a_task_that_has_to_wait_says_why(chat):
-    turn = send(chat, script({"fail": "backend_unavailable"}))
+@pytest.mark.parametrize("before", [[], ["half"]], ids=["at once", "in mid-answer"])
+def test_a_task_that_has_to_wait_says_why(chat, before):
+    turn = send(chat, script(*before, {"fail": "backend_unavailable"}))
     expect(turn).to_contain_text("Waiting: The script said to fail.")
     press(chat, "Stop")
     expect(turn).to_contain_text("Stopped")

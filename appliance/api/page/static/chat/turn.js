@@ -22,7 +22,8 @@ export class TurnView {
   #state = h("p", { className: "working" }, "Waiting for the model");
   #footer = h("div", { className: "turn-footer" }, this.#state);
   #askAgain;
-  #begun = false;
+  /** Whether an event has come since the last look for the cause of a wait. */
+  #heard = false;
 
   /** `askAgain(settings)` asks the same question in this turn's place. */
   constructor(turn, askAgain) {
@@ -46,7 +47,7 @@ export class TurnView {
     announce("Waiting for the answer");
     this.#explainWait(signal);
     for await (const event of follow(taskIdOf(this.turn.id), signal)) {
-      this.#begun = true;
+      this.#heard = true;
       if (event.type === "response.reasoning.delta") {
         this.#fold.hidden = false;
         this.#reasoning.append(event.delta);
@@ -66,9 +67,14 @@ export class TurnView {
 
   /** A task that waits for an absent upstream or for disk space says so in no event. */
   async #explainWait(signal) {
-    for (await pause(signal); !this.#begun; await pause(signal, POLL_MS)) {
-      const { error } = await persist(() => get(`tasks/${taskIdOf(this.turn.id)}`), signal);
-      if (error && !this.#begun) setText(this.#state, `Waiting: ${error.detail}`);
+    for (await pause(signal); isActive(this.turn.response); await pause(signal, POLL_MS)) {
+      if (this.#heard) {
+        this.#heard = false;
+        continue;
+      }
+      const task = await persist(() => get(`tasks/${taskIdOf(this.turn.id)}`), signal);
+      if (!isActive(task)) return;
+      if (task.error && !this.#heard) setText(this.#state, `Waiting: ${task.error.detail}`);
     }
   }
 

@@ -7,6 +7,10 @@ import { fill, h, isolated } from "../ui/dom.js";
 import { announce } from "../ui/feedback.js";
 import { LANGUAGES, SNIPPETS } from "./snippets.js";
 
+const NOT_AN_ADMIN =
+  "Only an admin can make a token. Ask an admin to create one on this page, " +
+  "or run `lmsp token NAME` on the box.";
+
 const hint = (...content) => h("p", { className: "hint" }, ...content);
 
 export async function showConnect({ description, isAdmin }, screen) {
@@ -30,7 +34,7 @@ export async function showConnect({ description, isAdmin }, screen) {
         values.token = token;
         examples.draw();
       })
-    : [hint(withCode("Ask an admin of this box for one, or run `lmsp token NAME` on the box."))];
+    : [hint(withCode(NOT_AN_ADMIN))];
   screen.setTitle("Connect an application");
   screen.showSheet(addresses, card("Token", ...tokens), examples.node);
   if (values.openai.startsWith("https:") && (await hasOwnAuthority()))
