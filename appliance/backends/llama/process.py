@@ -29,6 +29,8 @@ _FIXED = {
     "PYTHONUTF8": "1",
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would spin beside llama.cpp's.
     "MALLOC_ARENA_MAX": "1",  # What one thread has freed then serves the others.
+    # Huge pages, as every token reads all the weights; and large blocks are given back when freed.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=131072",
     "GGML_NO_BACKTRACE": "1",  # It would start a debugger.
 }
 

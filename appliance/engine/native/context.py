@@ -1,8 +1,8 @@
 """A llama.cpp context: one unified KV cache, and the steps that are computed in it."""
 
 import ctypes
-import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import llama_cpp
@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from appliance.engine.native import graph, library
+from appliance.engine.native.cores import Cores
 from appliance.engine.native.model import Model
-from appliance.engine.scheduling.threads import Threads
 from appliance.protocol.errors import Problem
 
 _KV_TYPES = {
@@ -71,7 +71,7 @@ class Context:
         self._position = ctypes.pointer(llama_cpp.llama_pos())
         self._interruption = ctypes.create_string_buffer(2)
         # The threads of a GPU's host sleep by design, which would look like a shortage of cores.
-        self._threads = None if shape.on_gpu else Threads(shape.threads)
+        self._on_cores = nullcontext if shape.on_gpu else Cores(pointer, shape.threads).step
         self._spare = shape.slots
         self._piece_header = 128 * (model.layers + 1)
         self._editor = graph.attach(pointer, self._spare) if self.crowded else None
@@ -101,7 +101,11 @@ class Context:
         interruptible = interruptible and self.rewinds and not self.on_gpu
         if interruptible:
             self._abort_when(_IS_SET)
-        status = self._process_sharing(self._threads) if self._threads else self._process()
+        with self._on_cores():
+            status: int = llama_cpp.llama_process(
+                self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
+            )
+            llama_cpp.llama_synchronize(self.pointer)
         llama_cpp.llama_batch_ext_clear(self._batch)
         if interruptible:
             self._abort_when(_NEVER)
@@ -183,21 +187,6 @@ class Context:
             self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
         )
         return read
-
-    def _process(self) -> int:
-        kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
-        status: int = llama_cpp.llama_process(self.pointer, kind, self._batch)
-        llama_cpp.llama_synchronize(self.pointer)
-        return status
-
-    def _process_sharing(self, threads: Threads) -> int:
-        began, used = time.monotonic(), time.process_time()
-        count = threads.count(began)
-        llama_cpp.llama_set_n_threads(self.pointer, count, count)
-        status = self._process()
-        ended = time.monotonic()
-        threads.note(ended, ended - began, time.process_time() - used)
-        return status
 
     def _abort_when(self, test: object) -> None:
         llama_cpp.llama_set_abort_callback(self.pointer, test, self._interruption)

@@ -22,6 +22,10 @@ def function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, bindings._lib))
 
 
+def has(name: str) -> bool:
+    return hasattr(bindings._lib, name)
+
+
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def _on_log(level: int, text: bytes, user_data: c_void_p) -> None:
     for lines in _listeners:

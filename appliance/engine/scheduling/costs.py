@@ -57,12 +57,17 @@ class Costs:
         known = self._nearest(size, band)
         if known is None:
             smaller = next(n for n in range(size - 1, 0, -1) if self._nearest(n, band))
-            return float(self.step(smaller, depth) * (size / smaller) ** _OPTIMISM)
+            return self._hope(size, smaller, depth)
         # The more samples agree, the longer they are trusted.
         patience = min(200 * known.samples**2, 5000)
         faded = known.seconds / (1 + (self._clock - known.seen_at) / patience)
-        hope = self.step(1, depth) * size**_OPTIMISM if size > 1 else known.seconds / 2
+        hope = self._hope(size, 1, depth) if size > 1 else known.seconds / 2
         return max(faded, min(known.seconds, hope))
+
+    def _hope(self, size: int, smaller: int, depth: int) -> float:
+        """No token is cheaper than one of a prompt's chunk."""
+        least = size * self._reading.seconds if self._reading.samples > 1 else 0
+        return max(least, float(self.step(smaller, depth) * (size / smaller) ** _OPTIMISM))
 
     def _nearest(self, size: int, band: int) -> _Average | None:
         """At this depth or, failing that, a lesser one."""
