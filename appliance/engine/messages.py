@@ -67,6 +67,7 @@ class Generate(Message):
     """A `ResponseRequest` as JSON."""
     created_at: datetime
     resume: bytes
+    repeatable: bool = False
 
 
 class Embed(Message):

@@ -32,6 +32,7 @@ class Preparer:
             prompt_length=length,
             limit=min(self.context, length + (request.max_output_tokens or self.context)),
             persistent=bool(request.disk_cache),
+            repeatable=message.repeatable,
             images=prompt.images,
         )
         answer = self.reader.start(request, prompt.tail, message.owner)

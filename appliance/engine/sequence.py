@@ -26,6 +26,8 @@ class Sequence:
     """The length at which the answer is cut."""
     persistent: bool = False
     """Whether it may reach the disk."""
+    repeatable: bool = False
+    """Kernels round differently by a step's size, so timing must not choose its answer's steps."""
     images: Iterable[Span] = ()
     computed: int = 0
     cached: int | None = None

@@ -73,8 +73,11 @@ class Worker:
     async def generate(self, job: Job) -> AsyncGenerator[Batch, None]:
         request = job.request.model_dump_json(exclude_none=True).encode()
         with self._exchange() as (number, replies):
+            resume = b"".join(job.resume)
             self._process.send(
-                messages.Generate(number, job.owner, request, job.created_at, b"".join(job.resume))
+                messages.Generate(
+                    number, job.owner, request, job.created_at, resume, job.repeatable
+                )
             )
             while True:
                 batch = Batch()

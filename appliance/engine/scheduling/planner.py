@@ -85,7 +85,8 @@ class Planner:
         writers: list[Sequence] = []
         for each in running:
             if each not in self._turns:
-                self._turns[each] = _Turns(Drafter(each.tokens) if self._drafts else None)
+                drafts = self._drafts and not each.repeatable
+                self._turns[each] = _Turns(Drafter(each.tokens) if drafts else None)
             reads = each.computed < each.prompt_length or each.pending > _LONGEST_RUN
             (readers if reads else writers).append(each)
         if readers:
@@ -197,7 +198,9 @@ class Planner:
 
         most = min(least + len(extras), self._rows)
         sizes = [size for size in _DRAFTED_SIZES if certain < size <= most]
-        size = max((certain, least, *sizes), key=rate) if extras else least
+        if not any(writer.repeatable for writer in drafts):
+            sizes.append(least)
+        size = max((certain, *sizes), key=rate) if extras else least
         pieces = {writer: Piece(writer, 1) for writer in drafts}
         for _, writer, token in extras[: size - least]:
             if token is None:

@@ -87,3 +87,14 @@ def test_a_draft_continues_an_earlier_occurrence_of_the_last_tokens(tokens, most
             assert len(draft) <= most
             assert min(draft) >= 0
             assert any(growing[at : at + len(wanted)] == wanted for at in range(len(growing)))
+
+
+def test_a_seeded_answer_takes_the_same_steps_whatever_they_cost():
+    sizes = []
+    for seconds in (batching_pays, batches_never_pay):
+        box = Simulation(seconds=seconds)
+        box.next_token = lambda tokens: tokens[-30]
+        box.add(text(1, 30), answer=90).repeatable = True
+        box.run()
+        sizes.append([step.size for step in box.steps])
+    assert sizes[0] == sizes[1] == [30] + [1] * 89
