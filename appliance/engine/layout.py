@@ -119,6 +119,8 @@ def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
     threads = load.threads or default_threads()
     if load.embeddings:  # Every token of a text sees every other, so a text is one step.
         return Shape(cells, 64, cells, cells, threads, embeddings=True, on_gpu=on_gpu)
+    # A quantised cache cannot do without it, and only a plain one can be parked in pieces.
+    needs_flash = on_gpu or load.kv_type != "f16" or bool(model.window or model.recurrent)
     return Shape(
         cells,
         # Each slot has a window or a recurrent state of its own, used or not.
@@ -127,9 +129,7 @@ def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
         rows=MOST_ANSWER_TOKENS if on_gpu else MOST_ANSWER_TOKENS // 2,
         threads=threads,
         kv_type=load.kv_type,
-        # On a CPU it writes answers more slowly. A quantised cache cannot do without it, and nor
-        # can a state that must be saved in one piece.
-        flash_attention=on_gpu or load.kv_type != "f16" or bool(model.window or model.recurrent),
+        flash_attention=load.flash_attention or needs_flash,
         on_gpu=on_gpu,
     )
 

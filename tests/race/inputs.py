@@ -26,9 +26,6 @@ class Inputs:
         """A first message. Its nonce keeps any earlier run's cache from serving it."""
         return [{"role": "user", "content": f"[{self.chance.randrange(10**5, 10**6)}] {text}"}]
 
-    def seed(self):
-        return self.chance.randrange(2**31)
-
     def story(self):
         subject = self.chance.choice(SUBJECTS)
         return self.opening(f"Write a long story, of at least 500 words, about {subject}.")

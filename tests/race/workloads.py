@@ -47,12 +47,9 @@ class Workload:
     run: object
 
 
-def together(server, inputs, conversations, max_tokens):
-    seeds = [inputs.seed() for _ in conversations]
+def together(server, conversations, max_tokens):
     with ThreadPoolExecutor(len(conversations)) as pool:
-        answers = list(
-            pool.map(lambda m, seed: chat(server, m, max_tokens, seed=seed), conversations, seeds)
-        )
+        answers = list(pool.map(lambda each: chat(server, each, max_tokens), conversations))
     seconds = max(answer.done for answer in answers) - min(answer.sent for answer in answers)
     return seconds, answers
 
@@ -61,7 +58,7 @@ def chats(count):
     def run(server, inputs):
         seconds = tokens = 0
         while tokens < ENOUGH_TOKENS:
-            took, answers = together(server, inputs, [inputs.story() for _ in range(count)], 128)
+            took, answers = together(server, [inputs.story() for _ in range(count)], 128)
             seconds += took
             tokens += sum(answer.tokens for answer in answers)
         return 100 * seconds / tokens
@@ -74,7 +71,7 @@ def deep_chat(server, inputs):
     messages = inputs.opening(f"{inputs.prose(1650)}\n\n{task}")
     seconds = tokens = 0
     while tokens < ENOUGH_TOKENS:
-        answer = chat(server, messages, 128, seed=inputs.seed())
+        answer = chat(server, messages, 128)
         seconds += answer.done - answer.first
         tokens += answer.tokens - 1
     return 100 * seconds / tokens
@@ -83,7 +80,7 @@ def deep_chat(server, inputs):
 def one_document(server, inputs):
     (document,) = inputs.opening(inputs.prose(1100))
     asked = [[document | {"content": f"{document['content']}\n\n{q}"}] for q in QUESTIONS]
-    return together(server, inputs, asked, 32)[0]
+    return together(server, asked, 32)[0]
 
 
 def overtaking(server, inputs):
@@ -92,7 +89,7 @@ def overtaking(server, inputs):
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(chat, server, long, 1)
         time.sleep(inputs.chance.uniform(0.2, 0.5) * min(inputs.scale, 1))
-        answer = chat(server, short, 4, seed=inputs.seed())
+        answer = chat(server, short, 4)
         reading.result()
     return answer.first_token
 
@@ -114,17 +111,17 @@ def rewriting(server, inputs):
         code, name = inputs.code()
         task = f"Rewrite this code with `{name}` renamed to `value`. Reply with the whole code."
         messages = inputs.opening(f"{task}\n\n```python\n{code}\n```")
-        answer = chat(server, messages, 128, seed=inputs.seed())
+        answer = chat(server, messages, 128)
         seconds += answer.done - answer.first
         tokens += answer.tokens - 1
     return 100 * seconds / max(tokens, 1)
 
 
-def converse(server, inputs, messages, question):
+def converse(server, messages, question):
     """Add a turn to the conversation, and return the wait for its first token."""
     if question:
         messages.append({"role": "user", "content": question})
-    answer = chat(server, messages, 16, seed=inputs.seed())
+    answer = chat(server, messages, 16)
     messages.append({"role": "assistant", "content": answer.text})
     return answer.first_token
 
@@ -132,15 +129,15 @@ def converse(server, inputs, messages, question):
 def taking_turns(server, inputs):
     conversations = [inputs.opening(f"{inputs.prose(200)}\n\n{QUESTIONS[0]}") for _ in range(6)]
     for messages in conversations:
-        converse(server, inputs, messages, None)
-    return median(converse(server, inputs, messages, QUESTIONS[1]) for messages in conversations)
+        converse(server, messages, None)
+    return median(converse(server, messages, QUESTIONS[1]) for messages in conversations)
 
 
 def after_restart(server, inputs):
     messages = inputs.opening(f"{inputs.prose(800)}\n\n{QUESTIONS[0]}")
-    converse(server, inputs, messages, None)
+    converse(server, messages, None)
     server.restart()
-    return converse(server, inputs, messages, QUESTIONS[1])
+    return converse(server, messages, QUESTIONS[1])
 
 
 WORKLOADS = (
