@@ -163,11 +163,12 @@ def test_a_raw_prompt_is_continued_with_its_log_probabilities(openai_sdk, ollama
 
 def test_log_probabilities_spell_the_answer(openai_sdk):
     settings = {"model": "chat", "top_logprobs": 2, "temperature": 0}
+    question = "Hello!"  # The helpers raise unless the model ends its answer by itself.
     with openai_sdk.chat.completions.stream(
-        **settings, messages=says(FRANCE), logprobs=True, max_tokens=20
+        **settings, messages=says(question), logprobs=True, max_tokens=200
     ) as stream:
         (choice,) = stream.get_final_completion().choices
-    with openai_sdk.responses.stream(**settings, input=FRANCE, max_output_tokens=20) as stream:
+    with openai_sdk.responses.stream(**settings, input=question, max_output_tokens=200) as stream:
         (part,) = stream.get_final_response().output[0].content
     for entries, text in (
         (choice.logprobs.content, choice.message.content),

@@ -10,6 +10,7 @@ _COMFORTABLE_CONTEXT = 4096
 _SMALLEST_CONTEXT = 512
 _CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this.
 _HEADROOM = 2**30
+_LEAST_HEADROOM = 2**28  # A worker with the smallest embedders takes nearly this.
 _PARKING = 2**29
 
 
@@ -114,7 +115,7 @@ def _companions(demand: Demand, tenants: Sequence[Tenant]) -> list[Tenant]:
 
 
 def _headroom(demand: Demand, pool: int, tenants: Sequence[Tenant]) -> int:
-    for_an_embedder = 0 if demand.embeds else min(_HEADROOM, pool // 4)
+    for_an_embedder = 0 if demand.embeds else min(_HEADROOM, max(_LEAST_HEADROOM, pool // 4))
     return max(_total(_companions(demand, tenants)), for_an_embedder)
 
 

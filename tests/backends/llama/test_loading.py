@@ -15,7 +15,7 @@ from tests.support.service import Service, events, wait_until
 
 pytestmark = pytest.mark.slow
 
-LIMIT = 900 * 10**6
+LIMIT = 720 * 10**6
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_a_busy_model_finishes_before_it_makes_room(service, admin):
 def test_a_pinned_model_stays_and_the_refusal_gives_the_numbers(service, admin):
     answer(admin, "pinned", keep_alive=0)
     refusal = service.lmsp("load", "first", check=False).stderr
-    assert all(part in refusal for part in ("first needs", "900 MB", "unload pinned"))
+    assert all(part in refusal for part in ("first needs", "720 MB", "unload pinned"))
     assert loaded(admin) == {"pinned"}
 
 
