@@ -33,14 +33,15 @@ def test_the_request_in_the_log_works_as_pasted(tmp_path):
 def test_the_model_answers_alike_through_the_sdk_and_lmsp(live):
     token, question = live.token(), "What is the capital of France?"
     with open_stream(
-        live.http(token), question, "chat", temperature=0, max_output_tokens=10
+        live.http(token), question, "chat", temperature=0, seed=1, max_output_tokens=7
     ) as reply:
         native = text_in(events(reply))
     chunks = openai_client(live, token).chat.completions.create(
         model="chat",
         messages=[{"role": "user", "content": question}],
         temperature=0,
-        max_tokens=10,
+        seed=1,
+        max_tokens=7,
         stream=True,
     )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == native

@@ -81,10 +81,10 @@ def test_one_seeded_request_gives_the_same_text_on_every_interface(
 
 def test_the_parse_helpers_get_their_schema(openai_sdk, ollama_sdk):
     chat = openai_sdk.chat.completions.parse(
-        model="chat", messages=says(FRANCE), response_format=Capital, temperature=0
+        model="chat", messages=says(FRANCE), response_format=Capital, temperature=0, seed=1
     )
     with openai_sdk.responses.stream(
-        model="chat", input=FRANCE, text_format=Capital, temperature=0
+        model="chat", input=FRANCE, text_format=Capital, temperature=0, extra_body={"seed": 1}
     ) as stream:
         response = stream.get_final_response()
     reply = ollama_sdk.chat("chat", says(FRANCE), format=Capital.model_json_schema())

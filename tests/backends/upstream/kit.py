@@ -31,7 +31,7 @@ def request(text="Hello", model="m", **fields):
 
 
 def job(model, text="Hello", **fields):
-    return Job(new_id("resp"), "dev_1", request(text, model, **fields), now())
+    return Job(new_id("resp"), "dev_1", request(text, model, **fields), now(), repeatable=True)
 
 
 async def batches_of(backend, work):

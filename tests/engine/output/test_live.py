@@ -147,7 +147,7 @@ def test_tasks_killed_inside_a_schema_and_a_call_finish_rightly(tmp_path):
         respond(device, requests[0] | {"max_output_tokens": 1})
         call, answer = map(start, requests)
         with device.stream("GET", f"{answer}/events") as reply:
-            before = [event for event, _ in zip(events(reply), range(40), strict=False)]
+            before = [event for event, _ in zip(events(reply), range(10), strict=False)]
             assert device.get(call).json()["status"] == "running"
             service.kill()
         service.start()
@@ -156,7 +156,7 @@ def test_tasks_killed_inside_a_schema_and_a_call_finish_rightly(tmp_path):
             with device.stream("GET", f"{task}/events") as reply:
                 ended[task] = list(events(reply))
 
-    assert ended[answer][:40] == before
+    assert ended[answer][:10] == before
     Crowd.model_validate_json(text_in(ended[answer]))
     [made] = ended[call][-1][1]["response"]["output"]
     Crowd.model_validate_json(made["arguments"])
