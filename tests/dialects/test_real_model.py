@@ -255,7 +255,7 @@ def test_a_model_pulled_and_held_as_home_assistant_does_still_makes_room(tmp_pat
     write_tiny_model(other, seed=1)
     with Hub() as hub:
         hub.add("bartowski/Llama-3.2-3B-Instruct-GGUF", {pulled.name: pulled.read_bytes()})
-        config = f'hub.url = "{hub.url}"\nmemory.limit = "250MiB"'
+        config = f'hub.url = "{hub.url}"\nmemory.limit = "180MiB"'
         with Service(tmp_path / "box", models=[other], config=config) as service:
             client = ollama_client(service, service.token(admin=True))
             assert client.pull("llama3.2:latest").status == "success"
