@@ -18,7 +18,7 @@ _INTERPRETER = 80 * _MIB
 # The vocabulary is held by llama.cpp, and again by the grammar library.
 _VOCABULARY_ENTRY = 600
 # For the driver's own pools, which grow after the load.
-_GPU_HEADROOM = 512 * _MIB
+_GPU_HEADROOM = 1024 * _MIB
 # llama.cpp tries flash attention on a step of one token a slot. From 32 tokens the GPU takes over
 # the CPU's layers, which llama.cpp mistakes for a lack of support: it then goes without.
 _DIVIDED_SLOTS = 16

@@ -24,7 +24,7 @@ asyncio.run(main(sys.argv[2]))
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_what_libraries_log_about_a_fault_quotes_no_prompt(log_format):
-    command = [sys.executable, "-c", FAULTS, log_format, "a private question"]
+    command = [sys.executable, "-c", FAULTS, log_format, "a prompt-7f3a question"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert (len(log.splitlines()), log.count("ValueError")) == (3, 2)
-    assert "private" not in log
+    assert "prompt-7f3a" not in log

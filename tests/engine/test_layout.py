@@ -13,7 +13,7 @@ from appliance.engine.native.model import Model
 from appliance.protocol.errors import Problem
 from tests.support.tiny_models import LAYERS, write_tiny_model
 
-HEADROOM = 512 * 2**20
+HEADROOM = 1024 * 2**20
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tests.support.service import Service
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
-HEADROOM = 512 * 2**20
+HEADROOM = 1024 * 2**20
 # Long enough for full steps, for which the driver loads more kernels and takes more memory.
 PROMPT = "Once upon a time there was a lighthouse keeper. " * 120
 
