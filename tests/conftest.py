@@ -1,11 +1,33 @@
+import gc
+import os
+import sys
+
 import pytest
 from hypothesis import settings
 
 from tests.support import models
 from tests.support.service import Service
 
+# The tests start Python dozens of times. With no bytecode kept, each start compiles the package.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=2000, print_blob=True
+)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing makes half a million objects that last. No garbage collection need walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
