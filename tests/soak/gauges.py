@@ -1,0 +1,54 @@
+"""Samples what the service holds, and tells whether that grows."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import median
+
+MIB = 2**20
+# By the last word of a gauge's name: how far the last third may lie above the middle third.
+_ALLOWED = {"memory": 4, "descriptors": 2, "threads": 2, "store": 0.5, "cache": 4}
+
+
+@dataclass(frozen=True)
+class Trend:
+    name: str
+    thirds: tuple[float, float, float]
+    """The median of each third of the run. In the first, the caches and the store fill."""
+    peak: float
+
+    @property
+    def grows(self):
+        return self.thirds[2] - self.thirds[1] > _ALLOWED[self.name.split()[-1]]
+
+
+def sample(processes, state_dir):
+    """Memory and disk in MiB."""
+    readings = {}
+    for name, process in processes.items():
+        readings[f"{name} memory"] = process.memory_info().rss / MIB
+        readings[f"{name} descriptors"] = process.num_fds()
+        readings[f"{name} threads"] = process.num_threads()
+    cache = _size(state_dir / "cache")
+    return readings | {"disk store": _size(state_dir, but="cache"), "disk cache": cache}
+
+
+def trends(samples):
+    third = len(samples) // 3
+    parts = samples[:third], samples[third:-third], samples[-third:]
+    return [
+        Trend(
+            name,
+            tuple(median(each[name] for each in part) for part in parts),
+            max(each[name] for each in samples),
+        )
+        for name in samples[0]
+    ]
+
+
+def _size(folder, but=None):
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            if path.is_file() and but not in path.relative_to(folder).parts:
+                size += path.stat().st_size
+    return size / MIB
