@@ -11,8 +11,10 @@ from typing import Any, BinaryIO, Literal, cast
 from urllib.parse import urlsplit
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url
+from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url
 from huggingface_hub.errors import (
+    DisabledRepoError,
+    EgressLimitError,
     GatedRepoError,
     HfHubHTTPError,
     RepositoryNotFoundError,
@@ -38,6 +40,7 @@ class Hub:
         # With telemetry on, the library asks the public hub for a list, whatever the endpoint.
         constants.HF_HUB_DISABLE_TELEMETRY = True
         constants.DOWNLOAD_CHUNK_SIZE = _PIECE  # What a break can cost, and a step of progress.
+        _open_session()
         self._url = url
         self._api = HfApi(endpoint=url, token=token or False)
         self._headers = build_hf_headers(token=token or False)
@@ -143,6 +146,23 @@ class _Sink:
         self._report("downloading", self.tell())
 
 
+def _open_session() -> None:
+    """The library would do it at the first request, where these faults look like the hub's."""
+    try:
+        get_session()
+    except (ImportError, ValueError, httpx2.InvalidURL):
+        # Not quoted, since a proxy's address may hold a password.
+        raise Problem(
+            "hub_error",
+            "Cannot use the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY. Give the service an "
+            "http:// or https:// proxy, not SOCKS, or unset the variable.",
+        ) from None
+    except OSError as error:
+        raise Problem(
+            "hub_error", f"Cannot read the certificates that SSL_CERT_FILE names: {error.strerror}."
+        ) from None
+
+
 def _offset(report: Report, done: int) -> Report:
     return lambda stage, position: report(stage, done + position)
 
@@ -193,6 +213,14 @@ def _refusal(error: HfHubHTTPError, repository: str, hub: str) -> Problem:
         return Problem(
             "hub_denied",
             f"{repository} is gated. Accept its terms on its page on the hub, {_TOKEN_ADVICE}.",
+        )
+    if isinstance(error, DisabledRepoError):
+        return Problem("hub_denied", f"{hub} has disabled {repository}. Pull another build of it.")
+    if isinstance(error, EgressLimitError) or status == 429:
+        return Problem(
+            "hub_error",
+            f"{hub} limits how much this box or its account may fetch, and the limit is reached. "
+            f"Pull again later. If you have not yet, {_TOKEN_ADVICE}.",
         )
     if isinstance(error, RevisionNotFoundError):
         return Problem("model_not_found", f"{repository} has no such branch or commit.")

@@ -33,6 +33,8 @@ class Hub:
         self.repositories = {}
         self.tokens = {}
         """By repository, for those that are gated."""
+        self.refusal = None
+        """The status and the headers of the answer to every request."""
         self.downloads = []
         """The path and the first byte of each."""
         self.tokens_at_storage = []
@@ -59,7 +61,9 @@ class Hub:
         about = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(tree|revision)/(.+))?", path)
         repository = about[1] if about else "/".join(path.split("/")[1:3])
         token = self.tokens.get(repository)
-        if repository not in self.repositories:
+        if self.refusal:
+            _reply(request, *self.refusal)
+        elif repository not in self.repositories:
             _reply(request, 401, {"X-Error-Code": "RepoNotFound"})
         elif about and about[3] not in {None, "main", COMMIT}:
             _reply(request, 404, {"X-Error-Code": "RevisionNotFound"})

@@ -30,8 +30,8 @@ def main() -> None:
             reported = time.monotonic()
             pipe.send(Progress(stage, completed))
 
-    hub = Hub(order.url, order.token)
     try:
+        hub = Hub(order.url, order.token)
         plan = hub.plan(order.name)
         pipe.send(Resolved(plan))
         workspace = Path(pipe.receive(Decoder(Download)).workspace)
