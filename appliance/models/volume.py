@@ -3,9 +3,9 @@
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from appliance.models.filenames import FileSet, file_sets, is_gguf
@@ -72,14 +72,18 @@ class Found:
 
 
 def scan(volume: Path, read_only: Sequence[Path]) -> list[Found]:
+    return merged(walk(root, read_only) for root in (volume, *read_only))
+
+
+def merged(walks: Iterable[Iterable[Found]]) -> list[Found]:
+    """Each file once, though the folders may overlap. It touches no disk."""
     found: dict[Path, Found] = {}
-    for root in (volume, *read_only):
-        for entry in _walk(root, read_only):
-            found.setdefault(entry.files[0].path, entry)
+    for entry in chain.from_iterable(walks):
+        found.setdefault(entry.files[0].path, entry)
     return _with_distinct_ids(list(found.values()))
 
 
-def _walk(root: Path, read_only: Sequence[Path]) -> Iterator[Found]:
+def walk(root: Path, read_only: Sequence[Path]) -> Iterator[Found]:
     seen: set[str] = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -62,12 +61,6 @@ class LlamaBackend:
         settings = self._settings
         with suppress(OSError):
             settings.models_dir.mkdir(parents=True, exist_ok=True)
-        for folder in (settings.models_dir, *settings.extra_model_dirs):
-            if not os.access(folder, os.R_OK | os.X_OK):
-                log.warning(
-                    f"The model folder {folder} is missing, or uid {os.getuid()} may not read it. "
-                    "In Podman, mount it with :U, and with :Z under SELinux."
-                )
         chores = self._library.run(inspect=self._has_engine), self._tidy(), self._find_devices()
         self._chores = [asyncio.create_task(chore) for chore in chores]
         for chore in self._chores:

@@ -1,19 +1,26 @@
 """The local models as they are now: watches the folders, and has what is new inspected."""
 
 import asyncio
+import logging
+import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from appliance.backends.llama.entries import Entry, with_projectors
 from appliance.backends.llama.inspector import Case, Inspector
 from appliance.config import Settings
 from appliance.engine.inspect.messages import Facts
 from appliance.models.pulled import PulledModels, volume_problem
-from appliance.models.volume import File, Found, scan
+from appliance.models.volume import File, Found, merged, walk
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 2
 _REST_FACTOR = 300  # A large or slow folder is looked at more rarely, to keep an idle box idle.
@@ -27,10 +34,25 @@ class _Sighting:
     case: Case
 
 
-@dataclass(frozen=True)
-class _Check:
-    changed: asyncio.Future[bool]
-    deadline: float
+class _Checks(Generic[T]):
+    """Looks at files that may never answer, as on a hung network mount.
+
+    Each subject holds at most one thread, and nobody waits for it past its deadline.
+    """
+
+    def __init__(self) -> None:
+        # Not the loop's own threads, which a hung mount would use up.
+        self._threads = ThreadPoolExecutor(_CHECK_THREADS)
+        self._begun: dict[object, tuple[asyncio.Future[T], float]] = {}
+
+    async def run(self, subject: object, check: Callable[[], T]) -> asyncio.Future[T]:
+        """The check, which may be an earlier one, and is not done if it is late."""
+        if subject not in self._begun or self._begun[subject][0].done():
+            future = asyncio.get_running_loop().run_in_executor(self._threads, check)
+            self._begun[subject] = future, time.monotonic() + _CHECK_SECONDS
+        future, deadline = self._begun[subject]
+        await asyncio.wait([future], timeout=deadline - time.monotonic())
+        return future
 
 
 class Library:
@@ -42,9 +64,11 @@ class Library:
         """By id. A file that has changed keeps its old entry until it has been inspected."""
         self._sightings: list[_Sighting] = []
         self._pending: list[_Sighting] = []
-        self._checks: dict[str, _Check] = {}
-        # Not the loop's own threads, which a hung mount would use up.
-        self._checkers = ThreadPoolExecutor(_CHECK_THREADS)
+        self._file_checks: _Checks[bool] = _Checks()
+        self._folder_checks: _Checks[None] = _Checks()
+        self._extra: dict[Path, list[Found]] = {root: [] for root in settings.extra_model_dirs}
+        """What each extra folder held when it last answered."""
+        self._unreadable: set[Path] = set()
         self._changing = asyncio.Lock()
         self._wanted, self._next_scan, self._rebuilt = (asyncio.Event() for _ in range(3))
 
@@ -112,15 +136,11 @@ class Library:
         await self.look()
 
     async def _has_changed(self, entry: Entry) -> bool:
-        """Files that do not answer, as on a hung network mount, count as unchanged."""
-        check = self._checks.get(entry.id)
-        if not check or check.changed.done():
-            changed = asyncio.get_running_loop().run_in_executor(
-                self._checkers, lambda: any(File.at(file.path) != file for file in entry.files)
-            )
-            check = self._checks[entry.id] = _Check(changed, time.monotonic() + _CHECK_SECONDS)
-        await asyncio.wait([check.changed], timeout=check.deadline - time.monotonic())
-        return check.changed.done() and check.changed.result()
+        """Files that do not answer count as unchanged."""
+        changed = await self._file_checks.run(
+            entry.id, lambda: any(File.at(file.path) != file for file in entry.files)
+        )
+        return changed.done() and changed.result()
 
     async def _watch(self) -> None:
         while True:
@@ -128,6 +148,7 @@ class Library:
             scanned, self._next_scan = self._next_scan, asyncio.Event()
             async with self._changing:
                 began = time.monotonic()
+                await asyncio.gather(*map(self._look_at_extra, self._extra))
                 sightings = await asyncio.to_thread(self._scan)
             rest = max(_POLL_SECONDS, min(60, _REST_FACTOR * (time.monotonic() - began)))
             if sightings != self._sightings:
@@ -138,9 +159,33 @@ class Library:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), rest)
 
+    async def _look_at_extra(self, root: Path) -> None:
+        """One that is late keeps its list for now, and holds up neither the others nor a pull."""
+        loop = asyncio.get_running_loop()
+        waiting = True
+
+        def look() -> None:
+            earlier, self._extra[root] = self._extra[root], self._walk(root)
+            if not waiting and self._extra[root] != earlier:
+                loop.call_soon_threadsafe(self._wanted.set)
+
+        await self._folder_checks.run(root, look)
+        waiting = False
+
+    def _walk(self, root: Path) -> list[Found]:
+        if os.access(root, os.R_OK | os.X_OK):
+            self._unreadable.discard(root)
+        elif root not in self._unreadable:
+            self._unreadable.add(root)
+            log.warning(
+                f"The model folder {root} is missing, or uid {os.getuid()} may not read it. "
+                "In Podman, mount it with :U, and with :Z under SELinux."
+            )
+        return list(walk(root, self._settings.extra_model_dirs))
+
     def _scan(self) -> list[_Sighting]:
         sightings = []
-        for found in scan(self._settings.models_dir, self._settings.extra_model_dirs):
+        for found in merged([self._walk(self._settings.models_dir), *self._extra.values()]):
             settings, template = self._settings.for_model(found.names), None
             if path := settings.template_file:
                 try:

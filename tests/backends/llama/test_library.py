@@ -210,6 +210,48 @@ async def test_a_hung_mount_holds_one_thread_and_no_request(tmp_path, monkeypatc
     assert len(stuck) <= 1
 
 
+async def test_a_hung_extra_folder_holds_up_no_other_and_no_change(tmp_path, monkeypatch):
+    volume, far = tmp_path / "volume", tmp_path / "far"
+    volume.mkdir()
+    far.mkdir()
+    (far / "old-00001-of-00002.gguf").touch()  # Incomplete, so listed without an inspection.
+    settings = Settings(state_dir=tmp_path, models_dir=volume, extra_model_dirs=[far])
+    changed = asyncio.Event()
+    models = library.Library(settings, changed.set)
+    watching = asyncio.create_task(models.run(inspect=False))
+    await models.look()
+    mounted, stuck, walk = threading.Event(), [], library.walk
+
+    def hanging(root, read_only):
+        if root == far:
+            stuck.append(root)
+            mounted.wait(60)
+        return walk(root, read_only)
+
+    monkeypatch.setattr(library, "walk", hanging)
+    monkeypatch.setattr(library, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(library, "_POLL_SECONDS", 3600)
+    (far / "new-00001-of-00002.gguf").touch()
+    for name in ("first.bin", "second.bin"):
+        await models.change((volume / name).touch)
+        await models.look()
+    assert (set(models.entries), stuck) == ({"old", "first.bin", "second.bin"}, [far])
+    changed.clear()
+    mounted.set()
+    await changed.wait()
+    watching.cancel()
+    assert "new" in models.entries
+
+
+async def test_a_folder_that_cannot_be_read_is_named_in_the_log_once(tmp_path, caplog):
+    models = library.Library(Settings(state_dir=tmp_path, models_dir=tmp_path / "no"), lambda: None)
+    watching = asyncio.create_task(models.run(inspect=False))
+    await models.look()
+    await models.look()
+    watching.cancel()
+    assert caplog.text.count(f"{tmp_path}/no is missing") == 1
+
+
 @pytest.mark.slow
 async def test_the_devices_are_found_though_the_first_look_crashes(tmp_path, monkeypatch):
     crashes = [crashed("it was killed")]
