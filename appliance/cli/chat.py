@@ -8,8 +8,8 @@ from appliance.cli.prompts import (
     System,
     Temperature,
     Words,
-    choose_model,
     read_prompt,
+    request_fields,
 )
 from appliance.cli.target import Service, Url, reach
 
@@ -29,11 +29,11 @@ def chat(
     from appliance.cli.conversation import Conversation, converse
 
     prompt = None if sys.stdin.isatty() and not words else read_prompt(words)
-    options = {"instructions": system, "temperature": temperature, "max_output_tokens": max_tokens}
     with asyncio.Runner() as runner:
         client = runner.run(reach(url, service))
         try:
-            conversation = Conversation(client, runner.run(choose_model(client, model)), options)
+            fields = runner.run(request_fields(client, model, system, temperature, max_tokens))
+            conversation = Conversation(client, fields)
             if prompt:
                 runner.run(conversation.ask(prompt))
             else:

@@ -23,10 +23,10 @@ _HELP = [
 
 
 class Conversation:
-    def __init__(self, client: Client, model: str, options: Mapping[str, object]) -> None:
+    def __init__(self, client: Client, fields: Mapping[str, object]) -> None:
         self.client = client
-        self.model = model
-        self._options = options
+        self.model = str(fields["model"])
+        self._fields = fields
         self._previous: str | None = None
         self._unstored: list[Item] = []
         """The turns that have to be sent again, because the service does not keep them."""
@@ -37,8 +37,8 @@ class Conversation:
     async def ask(self, text: str) -> None:
         """Print the answer. A turn that does not complete is not remembered."""
         items = [*self._unstored, Message(role="user", content=text)]
-        fields = {"model": self.model, "input": items, "previous_response_id": self._previous}
-        request = validate(ResponseRequest, {**self._options, **fields})
+        turn = {"model": self.model, "input": items, "previous_response_id": self._previous}
+        request = validate(ResponseRequest, {**self._fields, **turn})
         able = (await self.client.service()).description.capabilities
         if able.event_resume:
             response = await show_own(self.client, await self.client.submit(request))

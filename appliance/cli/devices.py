@@ -46,11 +46,8 @@ def token(
     service: Service = None,
 ) -> None:
     """Add a device and print its token."""
-    say(
-        run(
-            lambda client: client.add_device(name, "admin" if admin else "user"), url, service
-        ).token
-    )
+    paired = run(lambda client: client.add_device(name, "admin" if admin else "user"), url, service)
+    say(paired.token)
 
 
 def devices(as_json: AsJson = False, url: Url = None, service: Service = None) -> None:

@@ -33,11 +33,21 @@ def read_prompt(words: list[str] | None) -> str:
     return prompt
 
 
-async def choose_model(client: "Client", wanted: str | None) -> str:
+async def request_fields(
+    client: "Client", model: ModelName, system: System, temperature: Temperature, most: MaxTokens
+) -> dict[str, object]:
+    """All of a request but its input."""
+    return {
+        "model": model or await _default_model(client),
+        "instructions": system,
+        "temperature": temperature,
+        "max_output_tokens": most,
+    }
+
+
+async def _default_model(client: "Client") -> str:
     from appliance.protocol.errors import Problem
 
-    if wanted:
-        return wanted
     usable = [
         model
         for model in await client.models()

@@ -12,8 +12,8 @@ from appliance.cli.prompts import (
     System,
     Temperature,
     Words,
-    choose_model,
     read_prompt,
+    request_fields,
 )
 from appliance.cli.target import AsJson, Service, Url, run
 
@@ -49,11 +49,10 @@ def submit(
     from appliance.protocol.requests import ResponseRequest
 
     prompt = read_prompt(words)
-    options = {"instructions": system, "temperature": temperature, "max_output_tokens": max_tokens}
 
     async def work(client: "Client") -> None:
-        fields = {**options, "model": await choose_model(client, model), "input": prompt}
-        say((await client.submit(validate(ResponseRequest, fields))).id)
+        fields = await request_fields(client, model, system, temperature, max_tokens)
+        say((await client.submit(validate(ResponseRequest, fields | {"input": prompt}))).id)
 
     run(work, url, service)
 

@@ -38,9 +38,8 @@ async def browsing(confirm: Confirm) -> AsyncIterator[None]:
             return
         path = quote((txt.get("path") or "").strip("/"), safe="/%")
         for host in info.parsed_addresses():
-            address = f"http://{f'[{host}]' if ':' in host else host}:{info.port}/{path}".rstrip(
-                "/"
-            )
+            literal = f"[{host}]" if ":" in host else host
+            address = f"http://{literal}:{info.port}/{path}".rstrip("/")
             if address not in tried and len(tried) < _MAX_ADDRESSES:
                 tried.add(address)
                 start(confirm(address, announced_id))
