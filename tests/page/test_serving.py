@@ -32,7 +32,7 @@ def test_all_that_the_pages_load_comes_without_a_token_and_under_the_policy(scri
         assert policy.startswith("default-src 'none'")
         assert not re.search(r"unsafe|\*|:", policy)
         waiting |= {urljoin(path, name) for name in REFERENCE.findall(reply.text)} - seen
-    assert "/static/vendor/dompurify/purify.es.mjs" in seen
+    assert {"/static/styles/base.css", "/static/vendor/dompurify/purify.es.mjs"} <= seen
 
 
 def test_a_browser_asks_again_for_a_file_and_gets_it_only_if_it_differs(scripted):

@@ -89,8 +89,9 @@ def _file(name: str) -> Response:
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
     """The content and entity tag of each file, so that no request names a path on the disk."""
+    head = (_FOLDER / "head.html").read_bytes()
     contents = {
-        path.relative_to(_FOLDER).as_posix(): path.read_bytes()
+        path.relative_to(_FOLDER).as_posix(): path.read_bytes().replace(b"<!-- head.html -->", head)
         for path in _FOLDER.rglob("*")
         if path.suffix in _MEDIA_TYPES
     }
