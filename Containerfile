@@ -115,12 +115,12 @@ ENV DEVICE=gpu
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libvulkan1 mesa-vulkan-drivers \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=vulkan-module /build/bin/libggml-vulkan.so /usr/local/lib/llama/
+COPY --from=vulkan-module /build/bin/libggml-vulkan.so /usr/local/lib/llama/gpu/
 
 
 FROM python AS system-cuda
 ENV DEVICE=gpu
-COPY --from=cuda-module /module /usr/local/lib/llama
+COPY --from=cuda-module /module /usr/local/lib/llama/gpu
 
 
 # hadolint takes this stage for an image without a tag.

@@ -159,7 +159,7 @@ async def _engine(settings: Settings) -> list[Finding]:
     if not find_spec("llama_cpp"):
         return [Finding("warn" if settings.upstreams else "FAULT", "engine", NO_ENGINE)]
     try:
-        devices = await find_devices()
+        devices = await find_devices(settings.engine.device)
     except Problem as problem:
         fix = 'Check the GPU\'s driver, or set engine.device = "cpu".'
         return [Finding("FAULT", "engine", f"{problem.detail} {fix}")]
@@ -171,7 +171,7 @@ async def _engine(settings: Settings) -> list[Finding]:
     ]
     if settings.engine.device == "gpu" and not devices.gpus:
         return [*findings, Finding("FAULT", "GPU", devices.fault)]
-    if settings.engine.device == "cpu" or not devices.gpus:
+    if not devices.gpus:
         threads = settings.engine.threads or devices.threads
         return [*findings, Finding("ok", "GPU", f"None in use. Processor threads: {threads}.")]
     return findings + [

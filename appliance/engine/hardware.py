@@ -38,7 +38,7 @@ def why_no_gpu() -> str:
     """The cause and its fix, for when llama.cpp has found none."""
     backends = library.gpu_backends()
     nodes = [*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev/dri").glob("renderD*")]
-    said = " ".join(line for line in library.start() if "fail" in line or "No dev" in line)
+    said = " ".join(line for line in library.start_gpus() if "fail" in line or "No dev" in line)
     if not backends:
         cause = "This build of llama.cpp has no GPU backend. Use the CUDA or the Vulkan image"
     elif not nodes:

@@ -9,7 +9,7 @@ from appliance.engine.messages import Gpu, Load
 from appliance.engine.native import library
 from appliance.engine.native.context import Context, Shape
 from appliance.engine.native.model import Model, tensor_sizes
-from appliance.engine.offload import Offload, Weights, fit
+from appliance.engine.offload import DRIVER_MEMORY, Offload, Weights, fit
 from appliance.engine.scheduling.planner import MOST_ANSWER_TOKENS
 from appliance.protocol.errors import Problem
 
@@ -91,6 +91,7 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
     # Without flash attention a sampler is attached, for which llama.cpp keeps three arrays more.
     logits = 0 if shape.embeddings else shape.rows * (4 if shape.flash_attention else 16)
     overhead = _INTERPRETER + (_VOCABULARY_ENTRY + logits) * model.vocabulary.size
+    overhead += DRIVER_MEMORY * any(not gpu.integrated for gpu in gpus.values())
     memory = overhead + sum(tensors.values()) + cache + host_scratch
     if not offload.layers:
         return Layout(replace(shape, on_gpu=False), Offload(), "CPU", memory + gpu_extra, 0, cache)

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
+DRIVER_MEMORY = 384 * 2**20
+"""The main memory that a discrete GPU's driver takes in a worker."""
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 
 

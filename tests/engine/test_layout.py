@@ -10,6 +10,7 @@ from appliance.engine.messages import Gpu, Load
 from appliance.engine.native import library
 from appliance.engine.native.context import Context
 from appliance.engine.native.model import Model
+from appliance.engine.offload import DRIVER_MEMORY
 from appliance.protocol.errors import Problem
 from tests.support.tiny_models import LAYERS, write_tiny_model
 
@@ -53,4 +54,6 @@ def test_a_model_loads_with_its_experts_left_behind_and_computes_the_same(lay_ou
 def test_a_full_gpu_is_refused_if_it_was_asked_for_and_else_reported_unused(lay_out_with):
     with pytest.raises(Problem, match="Not one layer"):
         lay_out_with(HEADROOM)
-    assert lay_out_with(HEADROOM, "auto")[1].device == "CPU"
+    _, unused = lay_out_with(HEADROOM, "auto")
+    assert unused.device == "CPU"
+    assert unused.memory > DRIVER_MEMORY > lay_out_with(HEADROOM, "cpu")[1].memory

@@ -245,13 +245,10 @@ class LlamaBackend:
         try:
             for _ in range(_DEVICE_TRIES if self._has_engine else 0):
                 try:
-                    self._devices = await find_devices()
+                    self._devices = await find_devices(self._settings.engine.device)
+                    return
                 except Problem as problem:
                     log.error(f"cannot list the devices: {problem.detail}")
-                    continue
-                if self._settings.engine.device == "cpu":
-                    self._devices.gpus = []
-                return
         finally:
             self._devices_known.set()
 

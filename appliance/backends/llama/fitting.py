@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from appliance.engine.offload import DRIVER_MEMORY
 from appliance.protocol.errors import Problem
 
 _COMFORTABLE_CONTEXT = 4096
@@ -84,7 +85,7 @@ def grant_for(demand: Demand, capacity: Capacity, tenants: Sequence[Tenant]) -> 
     most_parking = 0 if demand.embeds else max(_PARKING, 2 * demand.per_token * context)
     if capacity.gpu:
         overflow = min(size, max(0, size + _total(tenants) - capacity.gpu))
-        memory = overflow + min(size + most_parking, capacity.main // 4)
+        memory = overflow + DRIVER_MEMORY + min(size + most_parking, capacity.main // 4)
         return Grant(context, size, min(memory, capacity.main), max(0, -left))
     # Parking never evicts a model, and takes at most half of what another could use.
     for_others = min(headroom, room - size) - _total(_companions(demand, tenants))

@@ -80,7 +80,8 @@ class Process:
                 return decoder.decode(await self._output.readexactly(length))
         except asyncio.IncompleteReadError:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), 1)
+                async with asyncio.timeout(1):
+                    await self._process.wait()
             await self.close()
             raise crashed(await self._cause()) from None
         except msgspec.DecodeError:
@@ -110,9 +111,9 @@ def crashed(cause: str) -> Problem:
     return Problem("backend_crashed", f"The model's worker ended ({cause}). Try again.")
 
 
-async def find_devices() -> Devices:
-    """Asks a one-shot worker, because only a worker may load the GPU's driver."""
-    process = await Process.start("appliance.engine.devices")
+async def find_devices(device: str) -> Devices:
+    """Asks a one-shot worker, as only a worker may load the GPU's driver. For "cpu" none does."""
+    process = await Process.start("appliance.engine.devices", {"DEVICE": device})
     try:
         return await process.receive(msgspec.msgpack.Decoder(Devices))
     finally:

@@ -14,6 +14,7 @@ from llama_cpp import llama_cpp as bindings
 from appliance.engine.messages import Gpu
 
 _DISCRETE, _INTEGRATED = 1, 2
+_FOLDER = Path(bindings._base_path)
 _listeners: list[list[str]] = []
 
 
@@ -44,14 +45,23 @@ def recorded_log() -> Iterator[list[str]]:
 
 @cache
 def start() -> list[str]:
-    """Returns what the backends logged, which is where a GPU driver names its fault."""
+    """Returns what the backends logged, which is where a linked GPU backend names its fault."""
     llama_cpp.llama_log_set(_on_log, c_void_p())
     with recorded_log() as log:
         # Left to itself, a build with loadable backends would search the working folder.
-        folder = Path(bindings._base_path)
-        function("ggml_backend_load_all_from_path", None, c_char_p)(bytes(folder))
+        function("ggml_backend_load_all_from_path", None, c_char_p)(bytes(_FOLDER))
         llama_cpp.llama_backend_init()
     return log
+
+
+@cache
+def start_gpus() -> list[str]:
+    """The same, with the modules in `gpu`. They lie apart because CUDA's takes 200 MB to load."""
+    started = start()
+    with recorded_log() as log:
+        for module in _FOLDER.glob("gpu/libggml-*.so"):
+            function("ggml_backend_load", c_void_p, c_char_p)(bytes(module))
+    return started + log
 
 
 def build() -> str:
@@ -61,14 +71,13 @@ def build() -> str:
 
 def gpu_backends() -> list[str]:
     """Those that this build has, whether or not their drivers load."""
-    folder = Path(bindings._base_path)
     names = ("CUDA", "Vulkan", "HIP", "SYCL", "Metal")
-    return [name for name in names if any(folder.glob(f"libggml-{name.lower()}.*"))]
+    return [name for name in names if any(_FOLDER.rglob(f"libggml-{name.lower()}.*"))]
 
 
 def gpus() -> dict[int, Gpu]:
     """By their handles. Integrated ones count only where there is no other."""
-    start()
+    start_gpus()
     count = function("ggml_backend_dev_count", c_size_t)()
     handles = [function("ggml_backend_dev_get", c_void_p, c_size_t)(i) for i in range(count)]
     kind = function("ggml_backend_dev_type", c_int, c_void_p)

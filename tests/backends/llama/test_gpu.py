@@ -46,7 +46,7 @@ def dense(driver, tmp_path_factory):
 @asynccontextmanager
 async def leaving(driver, room):
     """Take the GPU's memory, but for this much as a new worker sees it."""
-    (gpu,), block = (await find_devices()).gpus, c_uint64()
+    (gpu,), block = (await find_devices("gpu")).gpus, c_uint64()
     assert not driver.cuMemAlloc_v2(byref(block), c_size_t(gpu.free - room))
     try:
         yield

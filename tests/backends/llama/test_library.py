@@ -256,10 +256,10 @@ async def test_a_folder_that_cannot_be_read_is_named_in_the_log_once(tmp_path, c
 async def test_the_devices_are_found_though_the_first_look_crashes(tmp_path, monkeypatch):
     crashes = [crashed("it was killed")]
 
-    async def find():
+    async def find(device):
         if crashes:
             raise crashes.pop()
-        return await find_devices()
+        return await find_devices(device)
 
     monkeypatch.setattr("appliance.backends.llama.backend.find_devices", find)
     backend = LlamaBackend(Settings(state_dir=tmp_path, models_dir=tmp_path), vault=None)

@@ -66,7 +66,7 @@ async def test_a_follow_up_about_an_image_does_not_read_it_again(tmp_path):
 
 @pytest.fixture
 async def gpu():
-    if not (found := (await find_devices()).gpus):
+    if not (found := (await find_devices("gpu")).gpus):
         pytest.skip("needs a GPU")
     return found[0]
 

@@ -130,7 +130,7 @@ async def test_a_worker_gets_no_secret_and_never_falls_back_from_the_gpu(
     monkeypatch.setenv("HF_TOKEN", "secret")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "")
-    devices = await find_devices()
+    devices = await find_devices("gpu")
     problem = await refusal(running(model, tmp_path, device="gpu").__aenter__())
     assert (devices.gpus, problem.detail) == ([], devices.fault)
     assert 'engine.device = "cpu"' in problem.detail
