@@ -15,9 +15,8 @@ def create_app(core: Core, network: Network) -> Guard:
     app.url_map.merge_slashes = False
     # An answer may stream for hours. The listeners drop a reader that stalls.
     app.config["RESPONSE_TIMEOUT"] = None
-    # The guard limits a body, by who sends it.
-    app.config["MAX_CONTENT_LENGTH"] = None
-    app.config["BODY_TIMEOUT"] = core.settings.limits.stall_seconds
+    # The guard limits a body's size, by who sends it, and `bodies` its time.
+    app.config["MAX_CONTENT_LENGTH"] = app.config["BODY_TIMEOUT"] = None
     app.before_request(_answer_early)
     app.after_request(_add_headers)
     app.register_error_handler(Exception, error_reply)

@@ -4,7 +4,7 @@ from pydantic_core import to_json
 from quart import Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from appliance.api.context import call, core
+from appliance.api.context import call
 from appliance.core.feed import as_problem
 from appliance.dialects.ollama import errors as ollama
 from appliance.dialects.openai import errors as openai
@@ -40,10 +40,5 @@ def _from_http(error: HTTPException) -> Problem:
             )
         case 405:
             return Problem("method_not_allowed", "This path takes the methods in the Allow header.")
-        case 408:
-            seconds = core().settings.limits.stall_seconds
-            return Problem(
-                "request_timeout", f"The body took over {seconds:g} s (limits.stall_seconds)."
-            )
         case _:
             return Problem("invalid_request", f"{error.name}.", status=error.code)

@@ -47,6 +47,8 @@ class Call:
     visitor: Visitor
     reserve: Reserve = field(init=False)
     """Adds to the request's share of memory."""
+    footprint: int = 0
+    """Of its body, once that is read."""
     device: Device | None = None
     refusal: Problem | None = None
     """Raised in place of the route, or of its body if that turns out too large."""

@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from quart import Blueprint, Response
 
-from appliance.api.context import admin, body, caller, core, reply
+from appliance.api.bodies import body, convert, reply, vectors_reply
+from appliance.api.context import admin, caller, core
 from appliance.api.streaming import NDJSON, stream_reply
 from appliance.api.task_events import task_events
 from appliance.core import feed
@@ -59,7 +61,8 @@ async def embed() -> Response:
     given = await body(embeddings.EmbedBody)
     began = time.monotonic()
     result = await _embed(given)
-    return reply(embeddings.embed_answer(given, result, time.monotonic() - began))
+    seconds = time.monotonic() - began
+    return await vectors_reply(result, partial(embeddings.embed_answer, given, seconds=seconds))
 
 
 @blueprint.post("/api/embeddings")
@@ -111,7 +114,7 @@ async def _answer(given: ChatBody | GenerateBody) -> Response:
         if given.stream:
             return await stream_reply(_loading(given), LoadStream(answer), NDJSON)
         return reply(answer.without_output(await _load_or_unload(given)))
-    converted = to_request(given)
+    converted = await convert(to_request, given)
     if given.stream:
         return await stream_reply(core().responses.stream(caller(), converted), answer, NDJSON)
     return reply(answer.whole(await core().responses.create(caller(), converted)))

@@ -1,8 +1,12 @@
 """The OpenAI interface."""
 
+from functools import partial
+
+from pydantic_core import to_json
 from quart import Blueprint, Response, request
 
-from appliance.api.context import body, caller, core, reply
+from appliance.api.bodies import body, convert, reply, vectors_reply
+from appliance.api.context import call, caller, core
 from appliance.api.streaming import SSE, stream_reply
 from appliance.api.task_events import task_events
 from appliance.dialects.fields import unsupported
@@ -12,8 +16,10 @@ from appliance.dialects.openai.chat import request as chat_request
 from appliance.dialects.openai.responses.answer import deletion, response_object
 from appliance.dialects.openai.responses.events import ResponseStream
 from appliance.dialects.openai.responses.request import ResponseBody, RetrieveQuery, to_request
+from appliance.protocol import responses
 from appliance.protocol.base import validate
 from appliance.protocol.errors import Problem
+from appliance.protocol.json_text import footprint
 from appliance.protocol.tasks import ResponseTaskRequest, response_id_of, task_id_of
 
 blueprint = Blueprint("openai", __name__)
@@ -32,7 +38,7 @@ async def get_model(name: str) -> Response:
 @blueprint.post("/v1/chat/completions")
 async def create_chat_completion() -> Response:
     given = await body(chat_request.ChatBody)
-    converted = chat_request.to_request(given)
+    converted = await convert(chat_request.to_request, given)
     if given.stream:
         events = core().responses.stream(caller(), converted)
         return await stream_reply(events, chat_answer.ChatStream(given), SSE)
@@ -42,7 +48,7 @@ async def create_chat_completion() -> Response:
 @blueprint.post("/v1/completions")
 async def create_completion() -> Response:
     given = await body(completions.CompletionBody)
-    converted = completions.to_request(given)
+    converted = await convert(completions.to_request, given)
     if given.stream:
         events = core().responses.stream(caller(), converted)
         return await stream_reply(events, completions.CompletionStream(given), SSE)
@@ -53,17 +59,13 @@ async def create_completion() -> Response:
 async def create_embeddings() -> Response:
     given = await body(embeddings.EmbeddingsBody)
     result = await core().responses.embed(caller(), embeddings.to_request(given))
-    return reply(embeddings.embedding_list(given, result))
+    return await vectors_reply(result, partial(embeddings.embedding_list, given))
 
 
 @blueprint.post("/v1/responses")
 async def create_response() -> Response:
     given = await body(ResponseBody)
-    stored = {
-        response_id: (await core().responses.get(caller(), response_id)).response
-        for response_id in given.referenced_responses()
-    }
-    converted = to_request(given, stored)
+    converted = await convert(to_request, given, await _referenced(given))
     if given.background:
         task = await core().tasks.submit(caller(), ResponseTaskRequest(request=converted))
         response_id = response_id_of(task.id)
@@ -95,6 +97,19 @@ async def cancel_response(response_id: str) -> Response:
 async def delete_response(response_id: str) -> Response:
     await core().responses.delete(caller(), response_id)
     return reply(deletion(response_id))
+
+
+async def _referenced(given: ResponseBody) -> dict[str, responses.Response]:
+    """They count as a part of the body, or a short one could stand for all that is stored."""
+    stored, size = {}, call().footprint
+    for response_id in given.referenced_responses():
+        stored[response_id] = (await core().responses.get(caller(), response_id)).response
+        added = footprint(to_json(stored[response_id]))
+        size += added
+        call().check_body(size, arrived=added)
+        if refusal := call().refusal:
+            raise refusal
+    return stored
 
 
 async def _show(response_id: str, *, background: bool) -> Response:

@@ -3,7 +3,8 @@
 from quart import Blueprint, Response
 
 from appliance import __version__
-from appliance.api.context import call, core, reply
+from appliance.api.bodies import reply
+from appliance.api.context import call, core
 from appliance.dialects import ollama
 from appliance.protocol.description import (
     DESCRIPTION_PATH,

@@ -10,6 +10,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import datetime
 
+from pydantic_core import to_json
+
 from appliance.backends.contract import Batch, Job
 from appliance.core.capabilities import check_request
 from appliance.core.catalog import Catalog, Listing
@@ -20,10 +22,14 @@ from appliance.core.metrics import Metrics
 from appliance.core.quarantine import Quarantine
 from appliance.protocol.errors import Problem
 from appliance.protocol.events import Delta, ResponseCreated, ResponseEnded
+from appliance.protocol.json_text import footprint
 from appliance.protocol.requests import ResponseRequest
 from appliance.protocol.responses import Ending, Response, Status, StopReason, Timings, Usage
 from appliance.store.tasks import Progress
 from appliance.store.turns import Turn, TurnTable
+
+# A backend copies the request for each choice. Past this much in all, the choices take turns.
+_COPIED_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -95,12 +101,13 @@ class Generation:
         with share as reserve, self._runtime.metrics.waiting() as accept:
             listing, whole = await self.plan(reserve)
             repeatable = self.request.seed is not None
+            turns = asyncio.Semaphore(_choices_at_once(whole) if len(unfinished) > 1 else 1)
 
             async def collect(choice: int) -> None:
                 seeded = whole.model_copy(update={"seed": _nth_seed(self._seed, choice)})
                 resume = tuple(self._records[choice])
                 job = Job(self._id, self._owner, seeded, self._created_at, resume, repeatable)
-                async with aclosing(listing.backend.generate(job)) as batches:
+                async with turns, aclosing(listing.backend.generate(job)) as batches:
                     async for batch in batches:
                         accept()
                         self._time(time.monotonic() - began, has_output=bool(batch.events))
@@ -178,6 +185,10 @@ class Generation:
             timings.start = elapsed
         if has_output and not timings.prompt:
             timings.prompt = max(elapsed - timings.start, 1e-9)
+
+
+def _choices_at_once(request: ResponseRequest) -> int:
+    return max(1, _COPIED_BYTES // footprint(to_json(request)))
 
 
 def _nth_seed(seed: int, choice: int) -> int:

@@ -7,9 +7,16 @@ from contextlib import contextmanager
 import pytest
 
 from appliance.protocol.json_text import MAX_NESTING, MAX_VALUES
-from tests.support.lmsp import API, ended, problem, respond
-from tests.support.scripted import MODEL
+from tests.support.lmsp import API, backend_status, ended, open_stream, problem, respond
+from tests.support.scripted import MODEL, script
 from tests.support.service import Service, wait_until
+
+
+@pytest.fixture(scope="module")
+def tight(tmp_path_factory):
+    config = "limits = {request_memory = 400000, body = 1000000}"
+    with Service(tmp_path_factory.mktemp("tight"), scripted=True, config=config) as service:
+        yield service
 
 
 @contextmanager
@@ -54,24 +61,57 @@ def test_too_many_values_are_refused_and_as_many_commas_in_a_text_are_not(script
     respond(device, "hi", instructions="," * MAX_VALUES, store=False)
 
 
-def test_large_bodies_share_a_limit_that_does_not_stop_a_chat(tmp_path):
-    large = {"model": MODEL, "input": "hi", "instructions": "x" * 500_000, "store": False}
-    with Service(tmp_path, scripted=True, config="limits.request_memory = 400000") as service:
-        device = service.device()
+def test_large_bodies_and_replies_share_a_limit_that_does_not_stop_a_chat(tight):
+    large = {"model": MODEL, "input": "hi", "instructions": "x" * 500_000}
+    device = tight.device()
+    stored = f"{API}/responses/{device.post(f'{API}/responses', json=large).json()['id']}"
 
-        def refused():
-            reply = device.post(f"{API}/responses", json=large)
-            return reply.status_code == 429 and reply
+    def refused():
+        reply = device.post(f"{API}/responses", json=large | {"store": False})
+        return reply.status_code == 429 and reply
 
-        # Each part is small enough never to be refused itself.
-        part = json.dumps(large | {"instructions": "x" * 210_000})
-        with (
-            unfinished(service, service.token(), f"{API}/responses", part) as finish,
-            unfinished(service, service.token(), f"{API}/responses", part),
-        ):
-            refusal = wait_until(refused)
+    # Each part is small enough never to be refused itself.
+    part = json.dumps(large | {"instructions": "x" * 210_000})
+    with (
+        unfinished(tight, tight.token(), f"{API}/responses", part) as finish,
+        unfinished(tight, tight.token(), f"{API}/responses", part),
+    ):
+        for refusal in wait_until(refused), device.get(f"{stored}/request"):
             assert "limits.request_memory" in problem(refusal, 429, "rate_limited")
             assert refusal.headers["Retry-After"]
-            respond(device, "a chat")
-            assert finish() == 200
-        wait_until(lambda: not refused())
+        respond(device, "a chat")
+        assert device.get(stored).status_code == 200
+        assert finish() == 200
+    wait_until(lambda: not refused())
+
+
+def test_the_stored_items_that_a_body_refers_to_count_as_its_own(tight):
+    device = tight.device()
+    said = {"model": MODEL, "input": "x" * 200_000}
+    items = [device.post("/v1/responses", json=said).json()["output"][0] for _ in range(3)]
+    references = [{"type": "item_reference", "id": item["id"]} for item in items]
+    assert device.post("/v1/responses", json=said | {"input": references[:1]}).status_code == 200
+    refusal = device.post("/v1/responses", json=said | {"input": references})
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (413, "too_large")
+
+
+def test_a_client_that_leaves_with_its_last_byte_leaves_no_work(scripted):
+    body = json.dumps({"model": MODEL, "input": script({"sleep": 200})})
+    head = f"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+    request = f"{head}Authorization: Bearer {scripted.token()}\r\n\r\n{body}".encode()
+    before = scripted.log.count("status=left")
+    with socket.create_connection(("127.0.0.1", scripted.port)) as connection:
+        connection.send(request, socket.MSG_MORE)  # Held back, to go with the close.
+    wait_until(lambda: scripted.log.count("status=left") > before, seconds=20)
+    assert backend_status(scripted)["running"] == 0
+
+
+def test_the_choices_of_a_large_request_take_turns_and_those_of_a_small_one_do_not(scripted):
+    def running_at_first_output(size):
+        steps = script("a", {"sleep": 200})
+        with open_stream(scripted.device(), steps, n=3, instructions="x" * size):
+            running = backend_status(scripted)["running"]
+        wait_until(lambda: backend_status(scripted)["running"] == 0)
+        return running
+
+    assert [running_at_first_output(size) for size in (1000, 17 * 2**20)] == [3, 1]

@@ -2,7 +2,8 @@
 
 from quart import Response
 
-from appliance.api.context import call, core, reply
+from appliance.api.bodies import reply
+from appliance.api.context import call, core
 from appliance.api.lmsp.openapi import document
 from appliance.api.lmsp.routing import PREFIX, route
 from appliance.api.service import identity

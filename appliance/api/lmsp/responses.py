@@ -2,7 +2,8 @@
 
 import quart
 
-from appliance.api.context import caller, core, reply
+from appliance.api.bodies import reply
+from appliance.api.context import caller, core
 from appliance.api.lmsp.models import LOAD_PROBLEMS
 from appliance.api.lmsp.routing import route
 from appliance.api.lmsp.sse import CountedEvents

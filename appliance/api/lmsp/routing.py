@@ -9,7 +9,8 @@ from pydantic import BaseModel, TypeAdapter
 from quart import Blueprint, Response, request
 from werkzeug.routing import PathConverter
 
-from appliance.api import context
+from appliance.api.bodies import body, reply
+from appliance.api.context import admin
 from appliance.protocol.base import validate
 
 PREFIX = "/lmsp/v1"
@@ -56,17 +57,17 @@ class Route:
 
     async def serve(self, **arguments: Any) -> Response:
         if self.access == "admin":
-            context.admin()
+            admin()
         if shape := self.shapes.get("query"):
             arguments["query"] = validate(shape, request.args.to_dict())
         if shape := self.shapes.get("headers"):
             arguments["headers"] = validate(shape, {k.lower(): v for k, v in request.headers})
         if shape := self.shapes.get("body"):
-            arguments["body"] = await context.body(shape)
+            arguments["body"] = await body(shape)
         result = await self.handler(**arguments)
         if isinstance(result, Response):
             return result
-        return Response(status=204) if result is None else context.reply(result, self.status)
+        return Response(status=204) if result is None else reply(result, self.status)
 
 
 ROUTES: list[Route] = []

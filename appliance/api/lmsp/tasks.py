@@ -3,7 +3,8 @@
 from pydantic import Field
 from quart import Response
 
-from appliance.api.context import call, caller, core, reply
+from appliance.api.bodies import reply
+from appliance.api.context import call, caller, core
 from appliance.api.lmsp.responses import REQUEST_PROBLEMS
 from appliance.api.lmsp.routing import PREFIX, route
 from appliance.api.lmsp.sse import NumberedEvents

@@ -118,9 +118,8 @@ class Inspector:
         try:
             async with one_shot(_WORKER, Inspect(subjects)) as worker:
                 for case in batch:
-                    facts = await asyncio.wait_for(
-                        worker.receive(Decoder(Facts)), _PATIENCE_SECONDS
-                    )
+                    async with asyncio.timeout(_PATIENCE_SECONDS):
+                        facts = await worker.receive(Decoder(Facts))
                     self._findings.facts[case.key] = replace(facts, digests=())
                     self._learn(dict(zip(case.files, facts.digests, strict=False)))
         except (OSError, Problem) as error:

@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 from msgspec.msgpack import Decoder
 from msgspec.structs import asdict
 from pydantic import ConfigDict, TypeAdapter
+from pydantic_core import to_json
 
 from appliance.backends.contract import Batch, Finish, Job
 from appliance.backends.llama.disk_cache import DiskCache
@@ -71,14 +72,8 @@ class Worker:
         return worker
 
     async def generate(self, job: Job) -> AsyncGenerator[Batch, None]:
-        request = job.request.model_dump_json(exclude_none=True).encode()
         with self._exchange() as (number, replies):
-            resume = b"".join(job.resume)
-            self._process.send(
-                messages.Generate(
-                    number, job.owner, request, job.created_at, resume, job.repeatable
-                )
-            )
+            self._process.send(_order(number, job))
             while True:
                 batch = Batch()
                 _extend(batch, await self._next(replies, Output))
@@ -169,11 +164,17 @@ class Worker:
             while True:
                 await asyncio.sleep(step_seconds / 10)
                 try:
-                    await asyncio.wait_for(self._echo(messages.Ping), step_seconds)
+                    async with asyncio.timeout(step_seconds):
+                        await self._echo(messages.Ping)
                 except TimeoutError:
                     self._fault = crashed(f"a step took over engine.step_seconds, {step_seconds:g}")
                     self._process.kill()
                     return
+
+
+def _order(number: int, job: Job) -> messages.Generate:
+    request, resume = to_json(job.request, exclude_none=True), b"".join(job.resume)
+    return messages.Generate(number, job.owner, request, job.created_at, resume, job.repeatable)
 
 
 def _extend(batch: Batch, output: Output) -> None:
