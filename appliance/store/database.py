@@ -23,6 +23,9 @@ PRAGMA synchronous = FULL;
 PRAGMA foreign_keys = ON;
 PRAGMA secure_delete = ON;
 """
+# Several, so that reading one long conversation does not hold up every request.
+_READERS = 4
+_ERASED_AT_ONCE = 100
 # Past a quota, and sometimes on a full disk, a write fails as an I/O error.
 _NO_SPACE = {"SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_FSYNC"}
 
@@ -30,19 +33,21 @@ _NO_SPACE = {"SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLIT
 class Database:
     def __init__(self, path: Path, cipher: Cipher) -> None:
         self.cipher = cipher
-        self._writer = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+        self._writer = _connect(path)
         self._writer.executescript(_PRAGMAS)
-        self._reader = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
-        self._reader.execute("SELECT count(*) FROM secrets").fetchone()
+        self._readers = [_connect(path) for _ in range(_READERS)]
+        for reader in self._readers:
+            # It opens its files now, and not once the descriptors or the disk may have run out.
+            reader.execute("SELECT count(*) FROM secrets").fetchone()
         self._write_thread = ThreadPoolExecutor(1, "store-write")
-        self._read_thread = ThreadPoolExecutor(1, "store-read")
+        self._read_threads = ThreadPoolExecutor(_READERS, "store-read")
         self._waiting: list[tuple[Operation[Any], asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
 
     async def read(self, operation: Operation[T]) -> T:
         loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self._read_thread, operation, self._reader)
+            return await loop.run_in_executor(self._read_threads, self._read, operation)
         except sqlite3.DatabaseError as error:
             raise _explained(error) from None
 
@@ -57,6 +62,16 @@ class Database:
             self._committing = asyncio.create_task(self._commit_waiting())
         return await done
 
+    async def erase(self, table: Table, condition: str, value: object) -> None:
+        """Delete rows a few at a time, so that running tasks get their commits in between.
+
+        Erased pages are overwritten through the log, so one commit would need their size again.
+        """
+        some = f"SELECT id FROM {table.name} WHERE {condition} LIMIT {_ERASED_AT_ONCE}"
+        query = f"DELETE FROM {table.name} WHERE id IN ({some})"
+        while await self.write(lambda db: db.execute(query, (value,)).rowcount):
+            pass
+
     async def compact(self) -> None:
         """Give freed pages back to the file system, and drop the log's copies of them."""
         script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
@@ -69,10 +84,10 @@ class Database:
     async def close(self) -> None:
         if self._committing:
             await self._committing
-        self._read_thread.shutdown()
+        self._read_threads.shutdown()
         self._write_thread.shutdown()
-        self._reader.close()
-        self._writer.close()
+        for connection in (*self._readers, self._writer):
+            connection.close()
 
     def insert(
         self, connection: sqlite3.Connection, table: Table, row: Sequence[object], plain: bytes
@@ -90,6 +105,13 @@ class Database:
             return shape.model_validate_json(self.unseal(table, row))
         except ValueError:
             raise damaged(row[0]) from None
+
+    def _read(self, operation: Operation[T]) -> T:
+        reader = self._readers.pop()  # There is one for each thread.
+        try:
+            return operation(reader)
+        finally:
+            self._readers.append(reader)
 
     async def _commit_waiting(self) -> None:
         loop = asyncio.get_running_loop()
@@ -116,6 +138,10 @@ class Database:
                 return [_explained(error)]
         # One operation's failure is not the others'.
         return [self._commit([operation])[0] for operation in operations]
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, check_same_thread=False, isolation_level=None)
 
 
 def damaged(record_id: object) -> Problem:

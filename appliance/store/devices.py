@@ -12,7 +12,7 @@ from appliance import files
 from appliance.protocol.devices import Device
 from appliance.protocol.errors import Problem
 from appliance.store.database import Database
-from appliance.store.schema import DEVICES
+from appliance.store.schema import DEVICES, TASKS, TURNS
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +81,11 @@ class DeviceTable:
 
         def erase(db: sqlite3.Connection) -> None:
             db.execute("DELETE FROM devices WHERE id = ?", (device_id,))
-            for table in ("turns", "tasks", "usage"):
-                db.execute(f"DELETE FROM {table} WHERE owner = ?", (device_id,))
+            db.execute("DELETE FROM usage WHERE owner = ?", (device_id,))
 
         try:
+            for table in (TURNS, TASKS):
+                await self._database.erase(table, "owner = ?", device_id)
             await self._database.write(erase)
         except Problem:
             if not mark.exists():

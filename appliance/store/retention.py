@@ -1,11 +1,11 @@
 """When stored records expire."""
 
 import math
-import sqlite3
 import time
 from dataclasses import dataclass
 
 from appliance.store.database import Database
+from appliance.store.schema import TASKS, TURNS
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,5 @@ class Retention:
 
 
 async def erase_expired(database: Database) -> None:
-    def erase_some(db: sqlite3.Connection) -> int:
-        # A few at a time, so that running tasks get their commits in between.
-        return sum(
-            db.execute(
-                f"DELETE FROM {table} WHERE id IN "
-                f"(SELECT id FROM {table} WHERE expires_at <= ? LIMIT 200)",
-                (time.time(),),
-            ).rowcount
-            for table in ("turns", "tasks")
-        )
-
-    while await database.write(erase_some):
-        pass
+    for table in (TURNS, TASKS):
+        await database.erase(table, "expires_at <= ?", time.time())

@@ -1,6 +1,7 @@
 import asyncio
 import random
 import sqlite3
+import threading
 import time
 from contextlib import closing
 
@@ -172,3 +173,25 @@ async def test_one_failed_write_does_not_undo_those_committed_with_it(settings):
             type(None),
         ]
         assert await store.turns.get("dev", other.response.id) == other
+
+
+async def test_a_long_read_holds_up_no_other(settings):
+    stored, released = turn("one"), threading.Event()
+    async with open_store(settings) as store:
+        await store.turns.add("dev", stored)
+        long_read = asyncio.ensure_future(store.database.read(lambda _: released.wait(20)))
+        await asyncio.sleep(0)
+        assert await store.turns.get("dev", stored.response.id) == stored
+        released.set()
+        assert await long_read
+
+
+async def test_erasing_a_device_needs_little_room_beside_what_it_stored(settings):
+    async with open_store(settings) as store:
+        await asyncio.gather(*(store.turns.add("dev", turn("x" * 8000)) for _ in range(1200)))
+        await store.database.compact()
+        stored = await store.devices.stored_bytes("dev")
+        await store.devices.remove("dev")
+        assert (settings.state_dir / "store.db-wal").stat().st_size < stored / 2
+        await store.database.compact()
+        assert size(settings.state_dir) < stored / 50
