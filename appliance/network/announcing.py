@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from zeroconf import (
     NonUniqueNameException,
+    NotRunningException,
     RecordUpdate,
     RecordUpdateListener,
     ServiceInfo,
@@ -58,11 +59,12 @@ class Announcer(RecordUpdateListener):
         except NonUniqueNameException:
             self._name = self._unique_name
             await self.follow(addresses)
-        except (OSError, RuntimeError) as error:
-            # RuntimeError is the library's answer to an address that has gone in the meantime.
+        except (OSError, RuntimeError, NotRunningException) as error:
+            # RuntimeError is the library's answer to an address that has gone in the meantime, and
+            # the last its answer to sockets that did not open within nine seconds.
             fault = (
-                f"Cannot announce: {error}. If another program holds UDP port 5353, let it share "
-                "the port (for Avahi: disallow-other-stacks=no)."
+                f"Cannot announce: {str(error) or 'mDNS did not start'}. If another program holds "
+                "UDP port 5353, let it share the port (for Avahi: disallow-other-stacks=no)."
             )
             if fault != self.fault:
                 log.warning(fault)

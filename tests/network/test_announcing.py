@@ -5,13 +5,15 @@ import shutil
 import socket
 import subprocess
 from dataclasses import dataclass
+from ipaddress import ip_address
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from zeroconf import Zeroconf, service_type_name
+from zeroconf import NotRunningException, Zeroconf, service_type_name
 
-from appliance.network.announcing import instance_name
+from appliance.network.announcing import Announcer, instance_name
 from tests.network.visiting import BOX, DESCRIPTION, HTTP, PHONE, curl, latest_link, network_status
 from tests.support.needs import require
 from tests.support.service import wait_until
@@ -61,6 +63,16 @@ def test_any_name_becomes_one_valid_label(name, suffix):
     assert service_type_name(f"{label}._lmsp._tcp.local.") == "_lmsp._tcp.local."
     assert "." not in label
     assert label.endswith(suffix)
+
+
+async def test_an_mdns_engine_that_does_not_start_is_a_fault_and_no_crash(monkeypatch):
+    engine = AsyncMock(
+        zeroconf=Mock(), **{"async_register_service.side_effect": NotRunningException}
+    )
+    monkeypatch.setattr("appliance.network.announcing.AsyncZeroconf", lambda **_: engine)
+    announcer = Announcer("box", "box.local", 1, "svc_1")
+    await announcer.follow([ip_address(BOX)])
+    assert "did not start" in announcer.fault
 
 
 @pytest.mark.slow
