@@ -139,6 +139,7 @@ def test_the_owners_defaults_aliases_and_limits_hold(tmp_path):
         seen = json.loads(respond(device, SHOW, model="GPT-4o", top_k=9)["output_text"])
         assert (seen["temperature"], seen["top_k"], seen["truncation"]) == (0.25, 9, "auto")
         assert device.get(f"{API}/models/gpt-4o").json()["aliases"] == ["gpt-4o"]
+        assert "gpt-4o:latest" in device.get("/api/tags").text
 
         large = respond(device, "x" * 3000)
         assert "storage_per_device" in problem(post(device, "x"), 429, "quota_exceeded")

@@ -6,6 +6,9 @@ import re
 import ollama
 import pytest
 
+from appliance.dialects.ollama.models import tag_list
+from appliance.protocol.base import now
+from appliance.protocol.models import Model
 from tests.support.scripted import MODEL, script
 from tests.support.sdks import ollama_client, says
 from tests.support.service import Service
@@ -50,6 +53,22 @@ def test_tags_list_the_catalog_with_what_clients_read(scripted, ollama_sdk):
     for model in models:
         assert re.fullmatch("[0-9a-f]{64}", model.digest)
         assert (model.size, model.modified_at.year) == (1000, 2027)
+
+
+def test_tags_hold_the_names_that_a_client_looks_for_and_no_other_spelling_of_the_id():
+    hub = "maker/llama-3.2-3b-gguf:q4_k_m"
+    spellings = ["llama-3.2-3b-gguf", "llama-3.2-3b:q4_k_m", "llama-3.2-3b", hub]
+    model = Model(
+        id="llama-3.2-3b-gguf:q4_k_m",
+        aliases=["default", "llama3.2:3b", f"hf.co/{hub}", *spellings],
+        backend="local",
+        size=1,
+        modified_at=now(),
+    )
+    listed = tag_list([model])["models"]
+    names = [model.id, "default:latest", "llama3.2:3b", f"hf.co/{hub}"]
+    assert [entry["name"] for entry in listed] == [entry["model"] for entry in listed] == names
+    assert len({entry["digest"] for entry in listed}) == 1
 
 
 def test_show_gives_editors_the_capabilities_and_the_context(ollama_sdk):

@@ -1,5 +1,6 @@
 """The catalog as Ollama shows it, and a pull's progress."""
 
+import re
 from collections.abc import Iterable
 from hashlib import sha256
 from typing import Self
@@ -48,7 +49,12 @@ class PullBody(ModelBody):
 
 
 def tag_list(models: Iterable[Model]) -> JsonObject:
-    return {"models": [_entry(model) | _facts(model) for model in models]}
+    entries = [
+        _entry(model) | _facts(model) | {"name": name, "model": name}
+        for model in models
+        for name in (model.id, *_other_names(model))
+    ]
+    return {"models": entries}
 
 
 def running_list(models: Iterable[Model]) -> JsonObject:
@@ -92,6 +98,23 @@ class PullStream(LineStream):
             case PullEnded():
                 return self.fail(why_unfinished(event.error))
         return b""
+
+
+def _other_names(model: Model) -> list[str]:
+    """Clients look in the list for the name that they pulled or were given, as Ollama spells it.
+
+    Other spellings of the id are left out, or a menu would show each model several times.
+    """
+    names = (
+        alias if ":" in alias else f"{alias}:latest"
+        for alias in model.aliases
+        if _stem(alias) != _stem(model.id) or alias.startswith("hf.co/")
+    )
+    return list(dict.fromkeys(names))
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"^.*/|([-_.]gguf)?(:.*)?$", "", name.lower())
 
 
 def _stand_in_digest(name: str) -> str:
