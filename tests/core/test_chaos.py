@@ -1,6 +1,5 @@
 """Kills the worker, the gateway or both at random moments, under mixed load on the real model."""
 
-import json
 import os
 import random
 import signal
@@ -11,13 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import httpx2
-import jsonschema_rs
 import psutil
 import pytest
 
 from tests.support import models
-from tests.support.lmsp import API, follow, open_events, open_stream, task
-from tests.support.service import Service, events, text_in, wait_until
+from tests.support.lmsp import API, open_events, open_stream
+from tests.support.service import Service, events, wait_until
+from tests.support.whole_answers import RECORD, check_task, exactly
 
 pytestmark = pytest.mark.slow
 
@@ -26,14 +25,6 @@ SEED = int(os.environ.get("CHAOS_SEED", 1))
 TOKENS = 24
 PATIENCE = 1000
 ENDS = {"response.completed", "response.failed", "response.cancelled"}
-SCHEMA = {
-    "type": "object",
-    "properties": {"name": {"type": "string", "maxLength": 24}, "wild": {"type": "boolean"}},
-    "required": ["name", "wild"],
-    "additionalProperties": False,
-}
-# Token 2 ends this model's turn. Without it, and the two beside it, an answer runs to its limit.
-ENDLESS = {"logit_bias": dict.fromkeys("012", -100), "max_output_tokens": TOKENS, "logprobs": 0}
 
 
 @dataclass
@@ -73,9 +64,7 @@ def follow_to_the_end(device, accepted):
 def submit_tasks(device, model, name, finished):
     chance, accepted = random.Random(f"{SEED}/{name}"), []
     while not finished.is_set():
-        shape = chance.choice(
-            [ENDLESS, ENDLESS, {"format": {"type": "json_schema", "schema": SCHEMA}}]
-        )
+        shape = chance.choice([exactly(TOKENS), exactly(TOKENS), RECORD])
         request = {"model": model, "input": f"Describe animal {chance.random():.3f}.", **shape}
         accepted.append(submit_until_accepted(device, request, f"{name}/{len(accepted)}"))
         follow_to_the_end(device, accepted[-1])
@@ -119,23 +108,6 @@ def strike(service, victim):
     service.start()
 
 
-def check(device, accepted):
-    assert accepted.seen == follow(device, accepted.id), "an event changed"
-    assert [number for number, _ in accepted.seen] == list(range(1, len(accepted.seen) + 1))
-    kinds = [event["type"] for _, event in accepted.seen]
-    assert kinds[-1] == "response.completed", accepted.seen[-1]
-    assert (kinds[0], kinds.count("response.created")) == ("response.created", 1)
-    response = task(device, accepted.id)["result"]
-    assert response["output_text"] == text_in(accepted.seen)
-    if "format" in accepted.request:
-        jsonschema_rs.validate(SCHEMA, json.loads(response["output_text"]))
-    else:
-        # Each token comes with its bytes, so a token that was lost or repeated shows here.
-        assert len(response["logprobs"]) == response["usage"]["output_tokens"] == TOKENS
-        spelled = bytes(byte for token in response["logprobs"] for byte in token["bytes"])
-        assert spelled.decode(errors="replace") == response["output_text"]
-
-
 @pytest.mark.timeout(120 + 30 * ROUNDS)
 def test_no_accepted_task_event_or_token_is_lost(tmp_path):
     model, chance, finished = models.starter(), random.Random(SEED), threading.Event()
@@ -156,7 +128,7 @@ def test_no_accepted_task_event_or_token_is_lost(tmp_path):
             finished.set()
         tasks = [accepted for load in loads for accepted in load.result()]
         for accepted in tasks:
-            check(device, accepted)
+            check_task(device, accepted.id, accepted.request, accepted.seen)
         for response in plain.result():
             assert device.get(f"{API}/responses/{response['id']}").json() == response
         listed, page = [], {"next": "~"}

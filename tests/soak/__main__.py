@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tests.soak.gauges import trends
@@ -26,7 +27,8 @@ def main():
     print(f"seed {options.seed}; the log and the samples stay in {folder} on a failure", flush=True)
     with appliance(folder) as service:
         soak = Soak(service, seed=options.seed, pause=options.pause)
-        soak.run(options.minutes * 60)
+        end = time.monotonic() + options.minutes * 60
+        soak.run(until=lambda: time.monotonic() > end)
     (folder / "samples.json").write_text(json.dumps(soak.samples))
 
     for name, count in sorted(soak.counts.items()):

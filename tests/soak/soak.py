@@ -64,7 +64,11 @@ class Soak:
         self._last_kill = 0
         self._over = threading.Event()
 
-    def run(self, seconds):
+    @property
+    def swaps(self):
+        return self._service.log.count("needs the room")
+
+    def run(self, until):
         for model in EMBEDDER, STEADY:
             self._owner.post(f"{API}/models/{model}/load").raise_for_status()
             (self._lasting[model],) = self._passing_workers()
@@ -76,7 +80,7 @@ class Soak:
             users += [pool.submit(self._use, device, VISITS) for device in devices[1:-1]]
             users.append(pool.submit(self._disturb, devices[-1]))
             try:
-                self._watch(time.monotonic() + seconds)
+                self._watch(until)
             finally:
                 self._over.set()
             for user in users:
@@ -137,8 +141,8 @@ class Soak:
                     workers.append(child)
         return workers
 
-    def _watch(self, deadline):
-        while time.monotonic() < deadline:
+    def _watch(self, until):
+        while not until():
             time.sleep(_SAMPLE_SECONDS)
             self.samples.append(gauges.sample(self._lasting, self._service.state_dir))
             with self._noting_faults():
@@ -161,7 +165,7 @@ class Soak:
     def _read_the_log(self):
         log = self._service.log
         self.counts["HTTP requests"] = log.count(" request method=")
-        self.counts["models swapped out"] = log.count("needs the room")
+        self.counts["models swapped out"] = self.swaps
         errors = re.findall(r"(?m)^.*\b(?:ERROR|Traceback|status=500)\b.*$", log)
         self.faults += [f"in the log: {line}" for line in errors if "it was killed" not in line]
 

@@ -29,7 +29,7 @@ def wait_until(condition, what="the condition", seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.005)
     return value
 
 
