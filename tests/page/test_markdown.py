@@ -1,5 +1,6 @@
 """What a model's text can and cannot do to the page."""
 
+import json
 import random
 
 import pytest
@@ -37,6 +38,20 @@ STREAM = """async (answers) => {
         text.finish(pieces.join(""));
         return { ...result, whole: text.node.innerHTML };
     });
+}"""
+# Adds paragraphs one at a time, and has the browser lay each out.
+PARAGRAPHS = """async (count) => {
+    const { GrowingText } = await import("./static/chat/growing-text.js");
+    const text = new GrowingText();
+    document.querySelector(".transcript").replaceChildren(text.node);
+    let draw;
+    window.setTimeout = (callback) => (draw = callback);
+    for (let number = 0; number < count; number++) {
+        text.append(`${number}\\n\\n`);
+        draw();
+        text.node.offsetHeight;
+    }
+    return { shown: text.node.textContent, siblings: text.node.childElementCount };
 }"""
 
 LINES = [
@@ -114,3 +129,13 @@ def test_the_work_of_drawing_grows_in_step_with_the_answer(chat):
         # Six times the text; drawing all of it for each piece would be 36 times the work.
         assert 0 < long["parsed"] < 10 * short["parsed"], unit
         assert long["shown"].rstrip().endswith("THE END")
+
+
+def test_a_new_paragraph_has_the_browser_style_and_place_few_of_the_earlier_ones(browser, chat):
+    browser.start_tracing(page=chat, categories=["devtools.timeline"])
+    drawn = chat.evaluate(PARAGRAPHS, 330)
+    trace = json.loads(browser.stop_tracing())["traceEvents"]
+    styled = sum(event.get("args", {}).get("elementCount", 0) for event in trace)
+    assert 330 <= styled < 330 * 10
+    assert drawn["shown"].split() == [str(number) for number in range(330)]
+    assert drawn["siblings"] < 40
