@@ -88,15 +88,23 @@ class Embedder:
         return members
 
     def _tokenize(self, index: int, text: str, truncate: bool) -> list[int]:
-        tokens, limit = self._vocabulary.tokenize(text, framed=True), self._context.cells
+        # Tokenising takes twenty times a text's size, so it stops well past the limit.
+        limit = self._context.cells
+        read = 16 * limit
+        while True:
+            tokens = self._vocabulary.tokenize(text[:read], framed=True)
+            if read >= len(text) or len(tokens) > 2 * limit:
+                break
+            read *= 2
         if not tokens:
             raise Problem("invalid_request", f"Input {index} is empty. Send text.", param="input")
         if len(tokens) <= limit:
             return tokens
         if not truncate:
+            count = len(tokens) if read >= len(text) else f"over {2 * limit}"
             raise Problem(
                 "context_length_exceeded",
-                f"Input {index} has {len(tokens)} tokens, and the model takes {limit}. Split it, "
+                f"Input {index} has {count} tokens, and the model takes {limit}. Split it, "
                 "or set truncate.",
                 param="input",
             )

@@ -38,8 +38,11 @@ async def test_texts_embed_the_same_alone_and_batched_and_within_their_limits(tm
 
         (short,) = await embed(texts[:1], dimensions=32)
         assert short == pytest.approx(first[:32] / np.linalg.norm(first[:32]), abs=1e-3)
-        cut, exact = await embed(["cat " * 900, "cat " * 510], truncate=True)
-        assert cut == pytest.approx(exact, abs=1e-4)
+        long = ["cat " * 900, "cat " * 90_000, f"cat{' ' * 100}" * 2000]
+        *cuts, exact = await embed([*long, "cat " * 510], truncate=True)
+        assert all(cut == pytest.approx(exact, abs=1e-4) for cut in cuts)
+        with pytest.raises(Problem, match="Input 0 has over 1024 tokens"):
+            await embed(long[1:])
         with pytest.raises(Problem, match="Input 1 has 513 tokens, and the model takes 512"):
             await embed(["cat", "cat " * 511])
         with pytest.raises(Problem, match="384 dimensions"):
