@@ -58,7 +58,8 @@ async def _cancelling(client: Client, task: Task) -> AsyncIterator[None]:
         yield
     except (asyncio.CancelledError, BrokenPipeError):
         try:
-            await asyncio.wait_for(client.cancel(task.id), _CANCEL_SECONDS)
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                await client.cancel(task.id)
         except (Problem, TimeoutError):
             note(f"The service may still be at work. `lmsp tasks cancel {task.id}` stops it.")
         raise

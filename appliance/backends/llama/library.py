@@ -157,7 +157,8 @@ class Library:
                 self._rebuild()
             scanned.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), rest)
+                async with asyncio.timeout(rest):
+                    await self._wanted.wait()
 
     async def _look_at_extra(self, root: Path) -> None:
         """One that is late keeps its list for now, and holds up neither the others nor a pull."""

@@ -154,7 +154,8 @@ async def _next(hub: Process) -> Any:
 
 async def _receive(process: Process, decoder: Decoder[T]) -> T:
     try:
-        return await asyncio.wait_for(process.receive(decoder), _SILENCE_SECONDS)
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            return await process.receive(decoder)
     except TimeoutError:
         raise Problem(
             "hub_error", "The pull made no progress for ten minutes. Pull again to carry on."
