@@ -90,7 +90,9 @@ def grant_for(demand: Demand, capacity: Capacity, tenants: Sequence[Tenant]) -> 
     # Parking never evicts a model, and takes at most half of what another could use.
     for_others = min(headroom, room - size) - _total(_companions(demand, tenants))
     spare = max(0, left - max(0, for_others))
-    memory = size + min(most_parking, max(min(parking, spare), spare // 2))
+    # A pinned model never gives its share back.
+    extra = 0 if demand.pinned else spare // 2
+    memory = size + min(most_parking, max(min(parking, spare), extra))
     return Grant(context, memory, memory, max(0, -left))
 
 

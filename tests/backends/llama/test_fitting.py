@@ -36,6 +36,11 @@ def test_a_second_chat_model_takes_the_room_instead_of_a_small_context():
     assert (grant.context, grant.shortfall > 0) == (32768, True)
 
 
+def test_a_pinned_model_takes_little_to_park_in_as_it_never_gives_it_back():
+    pinned = loaded(replace(CHAT, pinned=True), Capacity(64 * GB))
+    assert CHAT.size(32768) < pinned.size < CHAT.size(32768) + GB
+
+
 def test_a_refusal_gives_the_numbers_and_names_the_pinned_models():
     pinned = SimpleNamespace(demand=replace(CHAT, model="fixture", pinned=True), size=6 * GB)
     with pytest.raises(
