@@ -64,7 +64,7 @@ def sources(uv, repository, tmp_path_factory):
     """What follows the `@` in a requirement. The wheel is built by way of a source archive."""
     built = tmp_path_factory.mktemp("dist")
     uv("build", repository, "--out-dir", built)
-    return {"wheel": next(built.glob("*.whl")).as_uri(), "git": f"git+{repository.as_uri()}"}
+    return {"wheel": next(built.glob("*.whl")).as_uri(), "git": f"git+file://localhost{repository}"}
 
 
 @pytest.fixture(scope="module")
