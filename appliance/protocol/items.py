@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag, field_validator
 
-from appliance.protocol.base import Input
+from appliance.protocol.base import Input, JsonObject
+from appliance.protocol.json_text import json_object
 
 
 class TextPart(Input):
@@ -59,6 +60,11 @@ class ToolCall(Input):
     name: str
     arguments: str
     """A JSON object as text. In a request's history it may be any text."""
+
+    def shown_arguments(self) -> JsonObject:
+        """Templates want an object. Other text is shown as it is, so the model can recover."""
+        arguments = json_object(self.arguments.strip() or "{}")
+        return {"invalid_arguments": self.arguments} if arguments is None else arguments
 
 
 class ToolResult(Input):

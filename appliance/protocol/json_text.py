@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from appliance.protocol.base import JsonObject
 from appliance.protocol.errors import Problem
 
 MAX_VALUES = 500_000
@@ -31,6 +32,15 @@ def count_values(text: bytes) -> int:
 def footprint(text: bytes) -> int:
     """About how many bytes of memory the parsed text takes."""
     return len(text) + VALUE_BYTES * count_values(text)
+
+
+def json_object(text: str) -> JsonObject | None:
+    """The object that the text holds, if it holds one."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def parse_json(body: bytes) -> Any:

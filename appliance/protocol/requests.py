@@ -37,6 +37,9 @@ class NamedTool(Input):
     name: str
 
 
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
 class OutputFormat(Input):
     type: Literal["text", "json", "json_schema"] = "text"
     json_schema: JsonObject | None = Field(default=None, alias="schema")
@@ -75,7 +78,7 @@ class ResponseRequest(Sampling):
     instructions: str | None = None
     """A system message for this response alone; a later turn does not inherit it."""
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: Bool = True
     format: OutputFormat = Field(default_factory=OutputFormat)
     reasoning: Bool | Literal["low", "medium", "high"] | None = None
@@ -152,6 +155,21 @@ class ResponseRequest(Sampling):
             for part in item.content
             if isinstance(part, ImagePart)
         ]
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        """Those that `tool_choice` leaves."""
+        if isinstance(self.tool_choice, NamedTool):
+            return [tool for tool in self.tools if tool.name == self.tool_choice.name]
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def may_call_several(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
 
     @property
     def stop_strings(self) -> list[str]:

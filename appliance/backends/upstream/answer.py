@@ -6,12 +6,12 @@ from pydantic_core import from_json
 
 from appliance.backends.contract import Batch, Finish
 from appliance.dialects.openai.outgoing.pieces import CallPiece, Piece, unreadable
-from appliance.dialects.openai.outgoing.turns import forces_call, json_object
 from appliance.protocol.base import new_id
 from appliance.protocol.errors import Problem
 from appliance.protocol.events import Delta, ReasoningDelta, TextDelta, ToolCalled
 from appliance.protocol.items import ToolCall
-from appliance.protocol.requests import NamedTool, ResponseRequest
+from appliance.protocol.json_text import json_object
+from appliance.protocol.requests import ResponseRequest
 from appliance.protocol.responses import Logprob, StopReason, Usage
 
 MAX_CALLS = 1024
@@ -118,13 +118,11 @@ class Answer:
                 whole[call_id] = ToolCall(id=call_id, name=call.name, arguments=arguments)
             elif not cut:
                 raise _invalid("a tool call whose arguments are not a JSON object")
-        request = self._request
-        several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
-        return list(whole.values())[: None if several else 1]
+        return list(whole.values())[: None if self._request.may_call_several else 1]
 
     def _check_demands(self) -> None:
         """A server may pass over a field that it does not know."""
-        if forces_call(self._request):
+        if self._request.must_call:
             raise _invalid("no tool call, though tool_choice demands one")
         if self._request.format.type != "text" and not self._request.prefill:
             try:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 
 import httpx2
 
-from appliance.dialects.openai.outgoing.turns import json_object
 from appliance.protocol.errors import Problem
+from appliance.protocol.json_text import json_object
 
 _RETRY_SECONDS = 5
 _QUOTED_CHARACTERS = 400
@@ -103,9 +103,8 @@ def _error_in(body: bytes) -> tuple[str, int | None]:
     if not isinstance(error, dict):
         error = {"message": error}
     message, status = error.get("message") or error.get("detail"), error.get("code")
-    return message if isinstance(message, str) else "", status if status in range(
-        400, 600
-    ) else None
+    words = message if isinstance(message, str) else ""
+    return words, status if status in range(400, 600) else None
 
 
 def broken(name: str, error: httpx2.TransportError) -> Absent:

@@ -9,9 +9,7 @@ from pydantic import Discriminator, Field, Tag
 from appliance.dialects.fields import Fields, Refusal, TextOr, unsupported
 from appliance.protocol import items
 from appliance.protocol.base import Bool, Int, JsonObject
-from appliance.protocol.requests import NamedTool, OutputFormat, Sampling, Tool
-
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
+from appliance.protocol.requests import OutputFormat, Sampling, Tool
 
 # They steer billing, abuse tracking and caching at OpenAI.
 ACCOUNT_FIELDS = frozenset(

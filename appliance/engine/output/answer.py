@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.engine.output.calls import Call
+from appliance.engine.output.constraint import Constraint
 from appliance.engine.output.demands import Rulebook
 from appliance.engine.output.parser import Parser
 from appliance.engine.output.pieces import Piece, Thought
@@ -40,8 +41,8 @@ class Answer:
         self._parser = parser
         self._stops = StopStrings(request.stop_strings)
         self._rulebook = rulebook
-        self._constraint = rulebook.constraint() if rulebook else None
-        self._parallel = request.parallel_tool_calls
+        self._constraint = Constraint(rulebook.grammar) if rulebook else None
+        self._parallel = request.may_call_several
         self._text: list[str] = []
         self._called = False
         self._closed = False

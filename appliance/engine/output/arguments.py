@@ -1,18 +1,34 @@
 """The grammar of a tool's arguments, in each of the notations that families have for them."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from appliance.engine.output.lark import NOTHING, Rules, either
+from appliance.engine.output.lark import ANYTHING, NOTHING, Rules, either, quoted
 from appliance.engine.output.relaxing import standalone
 from appliance.engine.output.shapes import branches, choices_of, type_of, types_of
 from appliance.engine.output.syntax import Calls, Pythonic, Quoted, Tagged
 from appliance.protocol.base import JsonObject
 
 ANY_KEY = r"/[\w.\-]{1,128}/"
+
+# llguidance knows formats only for strings that JSON quotes. These are the ones that tools use.
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+# Beside another limit, llguidance tries every length up to the longest, and runs out of fuel.
+MAX_SHARED_LENGTH = 256
+# A pattern with no anchor but at its ends.
+PLAIN_PATTERN = re.compile(r"(\^?)((?:\\.|\[(?:\\.|[^\]\\])*\]|[^\\\[^$])*)(\$?)", re.DOTALL)
 
 
 class ArgumentRules:
@@ -71,7 +87,7 @@ class ArgumentRules:
 
     def _tagged(self, tags: Tagged, key: str | None, schema: Any) -> str:
         before, _, after = tags.open.partition("{key}")
-        written = key and key.translate(str.maketrans(dict(tags.escapes)))
+        written = key and tags.written(key)
         end = tags.padding + tags.close
         options = []
         for kind, shape in self._kinds(schema):
@@ -115,9 +131,9 @@ class ArgumentRules:
         if leading := shape.get("prefixItems", items if isinstance(items, list) else None):
             listed = ' "," '.join(self._quoted(item) for item in leading)
             return f'"[" {listed} "]"'
-        least, most = int(shape.get("minItems", 0)), shape.get("maxItems")
+        least, most = shape.get("minItems", 0), shape.get("maxItems")
         item = self._quoted(items)
-        more = f"{max(least - 1, 0)},{'' if most is None else max(int(most) - 1, 0)}"
+        more = f"{max(least - 1, 0)},{'' if most is None else max(most - 1, 0)}"
         others = "" if most == 1 else f'("," {item}){{{more}}}'
         return '"[" "]"' if most == 0 else f'"[" ({item} {others}){"" if least else "?"} "]"'
 
@@ -137,16 +153,27 @@ class ArgumentRules:
         if choices := choices_of(shape):
             texts = (choice for choice in choices if type_of(choice) == "string")
             return f"{either(map(self._literal, texts))} {self._literal(padding + close)}"
-        limits = []
-        if shape.keys() & {"minLength", "maxLength"}:
-            least, most = int(shape.get("minLength", 0)), shape.get("maxLength")
-            limits.append(f"/(?s:.{{{least},{'' if most is None else int(most)}}})/")
-        pattern = shape.get("pattern", "")
-        if pattern[:1] == "^" and pattern[-1:] == "$" and "$" not in pattern[:-1]:
-            limits.append(f"/{regex_to_lark(pattern[1:-1], 'dw')}/")
-        if limits:
+        if limits := _limits(shape, padding, close):
             return self._rules.up_to(padding + close, " & ".join(limits))
         return self._rules.up_to(close)
 
     def _key(self, key: str | None) -> str:
         return ANY_KEY if key is None else self._literal(key)
+
+
+def _limits(shape: JsonObject, padding: str, close: str) -> list[str]:
+    """Patterns that an unescaped string must all match."""
+    limits = []
+    if written := FORMATS.get(shape.get("format", "")):
+        limits.append(f"/{regex_to_lark(written, 'd')}/")
+    if "pattern" in shape and (plain := PLAIN_PATTERN.fullmatch(shape["pattern"])):
+        before, after = ("" if anchor else "(?s:.*)" for anchor in (plain[1], plain[3]))
+        limits.append(f"/{before}({regex_to_lark(plain[2], 'dw')}){after}/")
+    if least := shape.get("minLength"):
+        # The marker must not pass for the rest of a string that is too short.
+        early = f"/(?s:.{{0,{least - 1 + len(padding)}}})/ {quoted(close)} {ANYTHING}"
+        limits += [f"/(?s:.{{{least},}})/", f"~({early})"]
+    most = shape.get("maxLength")
+    if most is not None and (most <= MAX_SHARED_LENGTH or not limits):
+        limits.append(f"/(?s:.{{0,{most}}})/")
+    return limits

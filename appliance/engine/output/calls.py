@@ -9,7 +9,7 @@ from typing import Any
 from appliance.engine.output import values
 from appliance.engine.output.cursor import SPACE, Cursor, Malformed, Reading, markers
 from appliance.engine.output.markers import Markers
-from appliance.engine.output.shapes import properties_of, type_of, types_of
+from appliance.engine.output.shapes import keys_in, properties_of, type_of, types_of
 from appliance.engine.output.syntax import Calls, Envelope, Json, Pythonic, Quoted, Tagged
 from appliance.protocol.base import JsonObject
 from appliance.protocol.requests import Tool
@@ -68,11 +68,12 @@ class CallReader:
             case Json():
                 return [Call(name, (yield from self.arguments()))]
             case Quoted(quote):
-                return [Call(name, (yield from self.arguments(values.raw_quoted(quote))))]
+                notation = values.raw_quoted(quote, keys_in(self.schemas[name]))
+                return [Call(name, (yield from self.arguments(notation)))]
             case Tagged() as tags:
                 return [Call(name, (yield from self._tagged(form, tags, self.schemas[name])))]
             case Pythonic() if name:
-                return [Call(name, (yield from self._keywords()))]
+                return [(yield from self._python_call(name))]
             case Pythonic():
                 yield from cursor.expect("[")
                 calls = yield from values.read_list(cursor, "]", self._python_call)
@@ -84,12 +85,16 @@ class CallReader:
             raise Malformed
         return calls
 
-    def _fields(self, pattern: str) -> Reading[dict[str, str]]:
+    def _fields(self, pattern: str, keys: values.Keys | None = None) -> Reading[dict[str, str]]:
         cursor = self._cursor
         fields = {}
-        for part in parts(pattern):
+        remaining = iter(parts(pattern))
+        for part in remaining:
             if part == "{name}":
                 fields[part] = yield from self._name()
+            elif part == "{key}" and keys:
+                fields[part] = yield from keys.read(cursor)
+                next(remaining)  # The key's closer has been read with it.
             elif part.startswith("{"):
                 fields[part] = (yield from cursor.run(FIELD)).strip()
             else:
@@ -112,30 +117,29 @@ class CallReader:
             arguments = {}
         return Call(name, _object(arguments))
 
-    def _python_call(self) -> Reading[Call]:
-        return Call((yield from self._name()), (yield from self._keywords()))
+    def _python_call(self, name: str = "") -> Reading[Call]:
+        cursor = self._cursor
+        name = name or (yield from self._name())
+        keys = values.Keys(KEYWORD, "=", properties_of(self.schemas[name]))
 
-    def _keywords(self) -> Reading[JsonObject]:
-        yield from self._cursor.expect("(")
-        return dict((yield from values.read_list(self._cursor, ")", self._keyword)))
+        def argument() -> Reading[tuple[str, Any]]:
+            key = yield from keys.read(cursor)
+            return key, (yield from values.read_value(cursor, values.PYTHON))
 
-    def _keyword(self) -> Reading[tuple[str, Any]]:
-        yield from self._cursor.run(SPACE)
-        key = yield from self._cursor.run(KEYWORD)
-        yield from self._cursor.expect("=")
-        return key, (yield from values.read_value(self._cursor, values.PYTHON))
+        yield from cursor.expect("(")
+        return Call(name, dict((yield from values.read_list(cursor, ")", argument))))
 
     def _tagged(self, form: Calls, tags: Tagged, schema: JsonObject) -> Reading[JsonObject]:
-        declared = properties_of(schema, schema)
-        awaited = set(declared)
+        declared = properties_of(schema)
+        awaited = set(map(tags.written, declared))
+        keys = values.Keys(FIELD, parts(tags.open.partition("{key}")[2])[0], awaited)
         arguments = {}
         while not (yield from self._ahead(parts(form.end)[0])):
-            fields = yield from self._fields(tags.open)
-            key = fields["{key}"]
+            fields = yield from self._fields(tags.open, keys)
+            awaited.discard(key := fields["{key}"])
             for character, written in reversed(list(tags.escapes.items())):
                 key = key.replace(written, character)
-            awaited.discard(key)
-            text = yield from self._tagged_text(form, tags, awaited)
+            text = yield from self._tagged_text(form, tags, keys, awaited)
             text = text.removeprefix(tags.padding).removesuffix(tags.padding)
             if "{kind}" not in fields:
                 types = types_of(declared.get(key, True), schema)
@@ -146,7 +150,9 @@ class CallReader:
             arguments[key] = _typed(text, types)
         return arguments
 
-    def _tagged_text(self, form: Calls, tags: Tagged, awaited: set[str]) -> Reading[str]:
+    def _tagged_text(
+        self, form: Calls, tags: Tagged, keys: values.Keys, awaited: set[str]
+    ) -> Reading[str]:
         """Nothing is escaped here, so a tag counts only if what follows it fits."""
         cursor = self._cursor
         opener, ender = parts(tags.open)[0], parts(form.end)[0]
@@ -162,16 +168,16 @@ class CallReader:
             else:
                 cursor.move(after - len(stop))
                 left_open = yield from (
-                    self._is_awaited(tags, awaited) if stop == opener else self._is_over(form)
+                    self._is_awaited(tags, keys, awaited) if stop == opener else self._is_over(form)
                 )
                 cursor.move(after - len(stop) if left_open else after)
                 if left_open:
                     return "".join(pieces)
             pieces.append(stop)
 
-    def _is_awaited(self, tags: Tagged, awaited: set[str]) -> Reading[bool]:
+    def _is_awaited(self, tags: Tagged, keys: values.Keys, awaited: set[str]) -> Reading[bool]:
         try:
-            return (yield from self._fields(tags.open))["{key}"] in awaited
+            return (yield from self._fields(tags.open, keys))["{key}"] in awaited
         except Malformed:
             return False
 

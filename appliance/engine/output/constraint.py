@@ -82,6 +82,22 @@ class Lexicon:
         return self._marker_bytes.undecided(text.decode("latin-1"))
 
 
+class Grammar:
+    """Compiled once for many answers. Raises `invalid_schema`."""
+
+    def __init__(self, source: str, lexicon: Lexicon) -> None:
+        self.lexicon = lexicon
+        self.spoilt = False
+        """All its matchers share one lexer, and a lexer that has passed a limit fails for good."""
+        self._source = source
+        self._compiled = lexicon.compile(source)
+
+    def matcher(self) -> LLMatcher:
+        if self.spoilt:
+            self._compiled, self.spoilt = self.lexicon.compile(self._source), False
+        return self._compiled.deep_copy()
+
+
 class Constraint:
     """One answer's place in a grammar.
 
@@ -89,9 +105,10 @@ class Constraint:
     and spells it out, which no model is trained on. So the choice is given back to the model.
     """
 
-    def __init__(self, compiled: LLMatcher, lexicon: Lexicon) -> None:
-        self._matcher = compiled.deep_copy()
-        self._lexicon = lexicon
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._matcher = grammar.matcher()
+        self._lexicon = grammar.lexicon
 
     @property
     def complete(self) -> bool:
@@ -119,6 +136,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
+            self._grammar.spoilt = True
             raise Problem(
                 "invalid_output",
                 "The output could not be held to the schema any further. Simplify the schema, "

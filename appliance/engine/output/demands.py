@@ -7,7 +7,7 @@ from typing import Self
 from pydantic_core import from_json
 
 from appliance.engine.output.calls import Call
-from appliance.engine.output.constraint import Constraint, Lexicon
+from appliance.engine.output.constraint import Grammar, Lexicon
 from appliance.engine.output.grammar import Turn, grammar_of
 from appliance.engine.output.parser import opened_by
 from appliance.engine.output.relaxing import for_grammar
@@ -15,16 +15,9 @@ from appliance.engine.output.schemas import Schema
 from appliance.engine.output.syntax import Family, Reasoning
 from appliance.protocol.base import JsonObject
 from appliance.protocol.errors import Problem
-from appliance.protocol.requests import NamedTool, ResponseRequest, Tool
+from appliance.protocol.requests import ResponseRequest
 
 ANY_OBJECT = {"type": "object"}
-
-
-def callable_tools(request: ResponseRequest) -> list[Tool]:
-    choice = request.tool_choice
-    if isinstance(choice, NamedTool):
-        return [tool for tool in request.tools if tool.name == choice.name]
-    return [] if choice == "none" else request.tools
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ class Demands:
     @classmethod
     def of(cls, request: ResponseRequest, family: Family, prompt_tail: str) -> Self | None:
         """None if the model may write what it likes."""
-        must_call = request.tool_choice not in ("auto", "none")
+        must_call = request.must_call
         answer = None
         if request.format.type != "text" and not must_call:
             schema = request.format.json_schema
@@ -56,7 +49,7 @@ class Demands:
             )
         tools = tuple(
             (tool.name, json.dumps(tool.parameters) if must_call or tool.strict else None)
-            for tool in callable_tools(request)
+            for tool in request.callable_tools
         )
         forbids_calls = request.tools and not tools
         if not (answer or forbids_calls or any(schema for _, schema in tools)):
@@ -69,7 +62,7 @@ class Demands:
             answer,
             tools,
             must_call,
-            request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool),
+            request.may_call_several,
         )
 
 
@@ -84,15 +77,11 @@ class Rulebook:
             for name, schema in demands.tools
             if schema
         }
-        self._lexicon = lexicon
         try:
-            self._compiled = lexicon.compile(grammar_of(family, self._turn(demands, True)))
+            self.grammar = Grammar(grammar_of(family, self._turn(demands, True)), lexicon)
         except Problem:
             # A pattern that llguidance takes alone can be too much for it beside other keywords.
-            self._compiled = lexicon.compile(grammar_of(family, self._turn(demands, False)))
-
-    def constraint(self) -> Constraint:
-        return Constraint(self._compiled, self._lexicon)
+            self.grammar = Grammar(grammar_of(family, self._turn(demands, False)), lexicon)
 
     def check_call(self, call: Call) -> None:
         if schema := self._tools.get(call.name):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.engine.output.answer import Answer
 from appliance.engine.output.constraint import Lexicon
-from appliance.engine.output.demands import Demands, Rulebook, callable_tools
+from appliance.engine.output.demands import Demands, Rulebook
 from appliance.engine.output.families import PLAIN, family_of
 from appliance.engine.output.parser import Parser
 from appliance.engine.output.syntax import Family
@@ -45,7 +45,7 @@ class Reader:
         demands = Demands.of(request, family, prompt_tail)
         parser = Parser(
             family,
-            callable_tools(request),
+            request.callable_tools,
             prompt_tail,
             continued=request.prefill,
             json_answer=request.format.type != "text",

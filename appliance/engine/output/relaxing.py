@@ -6,8 +6,7 @@ from copy import deepcopy
 
 from llguidance import LLMatcher
 
-from appliance.engine.output.schemas import IN_PLACE, NESTED, nodes
-from appliance.engine.output.shapes import branches, choices_of, resolve
+from appliance.engine.output.shapes import IN_PLACE, NESTED, branches, choices_of, nodes, resolve
 from appliance.protocol.base import JsonObject
 
 # One fixed way to space JSON, the one that models see most: the grammar then forces every key.
@@ -99,7 +98,7 @@ def _relax(node: JsonObject) -> None:
 
 
 def _is_refused(schema: JsonObject) -> bool:
-    return bool(LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema)))
+    return bool(LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}"))
 
 
 def _state_keys(node: JsonObject, root: JsonObject) -> None:

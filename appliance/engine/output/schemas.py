@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
 
 import jsonschema_rs
 
-from appliance.engine.output.shapes import resolve
+from appliance.engine.output.shapes import in_place, nodes, resolve, subschemas
 from appliance.protocol.base import JsonObject
 from appliance.protocol.errors import Problem
 
@@ -23,15 +21,8 @@ PATTERN_MEMORY = 32 * 2**20
 MAX_APPLICATIONS = 20_000
 MAX_BACKTRACKING = 100_000
 
-# Keywords whose values are schemas: those for the same value, and those for its parts.
-IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
-IN_PLACE_BY_NAME = ("dependentSchemas", "dependencies")
-NESTED = (
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-)
-NESTED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-
+# JSON Schema takes 2.0 for an integer here, and llguidance does not.
+COUNTS = {bound + what for bound in ("min", "max") for what in ("Items", "Length", "Properties")}
 # pydantic's formats that a pattern can state.
 FORMAT_PATTERNS = {
     f"uuid{version}": "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]").replace(
@@ -41,32 +32,6 @@ FORMAT_PATTERNS = {
 }
 # JavaScript and Python read the hyphen of `[\w-.]` as itself, and the validator refuses it.
 CLASS_THEN_HYPHEN = re.compile(r"(\\[dsw])-|\\.")
-
-
-def _children(node: JsonObject, plain: tuple[str, ...], named: tuple[str, ...]) -> list[JsonObject]:
-    found: list[Any] = []
-    for keyword in node.keys() & plain:
-        found += value if isinstance(value := node[keyword], list) else [value]
-    for keyword in node.keys() & named:
-        found += value.values() if isinstance(value := node[keyword], dict) else []
-    return [child for child in found if isinstance(child, dict)]
-
-
-def nodes(schema: JsonObject, root: JsonObject | None = None) -> Iterator[JsonObject]:
-    """The schema and those in it, each once; with `root`, those that it refers to as well."""
-    waiting, seen = [schema], set()
-    while waiting:
-        node = waiting.pop()
-        if id(node) not in seen:
-            seen.add(id(node))
-            if root is not None and isinstance(target := resolve(node.get("$ref"), root), dict):
-                waiting.append(target)
-            yield node
-            waiting += _subschemas(node)
-
-
-def _subschemas(node: JsonObject) -> list[JsonObject]:
-    return _children(node, IN_PLACE + NESTED, IN_PLACE_BY_NAME + NESTED_BY_NAME)
 
 
 class Schema:
@@ -125,6 +90,9 @@ class Schema:
             raise self._refusal(
                 'no reference is fetched, so each must point into the schema, like "#/$defs/Name"'
             )
+        for keyword in node.keys() & COUNTS:
+            if isinstance(count := node[keyword], float) and count.is_integer():
+                node[keyword] = int(count)
         if isinstance(pattern := node.get("pattern"), str):
             node["pattern"] = CLASS_THEN_HYPHEN.sub(
                 lambda m: m[1] + r"\-" if m[1] else m[0], pattern
@@ -150,7 +118,7 @@ class Schema:
                 depth += 1
                 if any("$ref" in node for node in level):
                     deepest_reference = depth
-                level = [child for node in level for child in _subschemas(node)]
+                level = [child for node in level for child in subschemas(node)]
             total += deepest_reference
             if depth > MAX_DEPTH or total > MAX_REFERENCE_DEPTH:
                 raise self._refusal(
@@ -162,7 +130,7 @@ class Schema:
         if depth > MAX_DEPTH:
             raise self._refusal(f"its references form a circle, or a chain of over {MAX_DEPTH}")
         if id(node) not in known:
-            applied = _children(node, IN_PLACE, IN_PLACE_BY_NAME)
+            applied = in_place(node)
             if isinstance(target := resolve(node.get("$ref"), self.root), dict):
                 applied.append(target)
             known[id(node)] = 1 + sum(self._count(part, known, depth + 1) for part in applied)

@@ -6,6 +6,15 @@ from urllib.parse import unquote
 
 from appliance.protocol.base import JsonObject
 
+# Keywords whose values are schemas: those for the same value, and those for its parts.
+IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+IN_PLACE_BY_NAME = ("dependentSchemas", "dependencies")
+NESTED = (
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+NESTED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+
 TYPES = {
     str: "string",
     int: "number",
@@ -33,6 +42,37 @@ def resolve(reference: object, root: JsonObject) -> Any:
             return None
         node = node.get(step.replace("~1", "/").replace("~0", "~"))
     return node
+
+
+def in_place(node: JsonObject) -> list[JsonObject]:
+    """The schemas in `node` that describe the same value as it does."""
+    return _children(node, IN_PLACE, IN_PLACE_BY_NAME)
+
+
+def _children(node: JsonObject, plain: tuple[str, ...], named: tuple[str, ...]) -> list[JsonObject]:
+    found: list[Any] = []
+    for keyword in node.keys() & plain:
+        found += value if isinstance(value := node[keyword], list) else [value]
+    for keyword in node.keys() & named:
+        found += value.values() if isinstance(value := node[keyword], dict) else []
+    return [child for child in found if isinstance(child, dict)]
+
+
+def nodes(schema: JsonObject, root: JsonObject | None = None) -> Iterator[JsonObject]:
+    """The schema and those in it, each once; with `root`, those that it refers to as well."""
+    waiting, seen = [schema], set()
+    while waiting:
+        node = waiting.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            if root is not None and isinstance(target := resolve(node.get("$ref"), root), dict):
+                waiting.append(target)
+            yield node
+            waiting += subschemas(node)
+
+
+def subschemas(node: JsonObject) -> list[JsonObject]:
+    return _children(node, IN_PLACE + NESTED, IN_PLACE_BY_NAME + NESTED_BY_NAME)
 
 
 def branches(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
@@ -75,9 +115,15 @@ def types_of(schema: Any, root: JsonObject) -> set[str]:
     return types
 
 
-def properties_of(schema: Any, root: JsonObject) -> JsonObject:
+def properties_of(schema: JsonObject) -> JsonObject:
     found: JsonObject = {}
-    for branch in branches(schema, root):
+    for branch in branches(schema, schema):
         if isinstance(properties := branch.get("properties"), dict):
             found |= properties
     return found
+
+
+def keys_in(schema: JsonObject) -> set[str]:
+    """The names of the properties, at any depth."""
+    listed = (node.get("properties") for node in nodes(schema))
+    return {key for properties in listed if isinstance(properties, dict) for key in properties}

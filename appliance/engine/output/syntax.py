@@ -50,6 +50,9 @@ class Tagged:
     escapes: Mapping[str, str] = field(default_factory=dict, hash=False)
     """How characters of a key are written."""
 
+    def written(self, key: str) -> str:
+        return key.translate(str.maketrans(dict(self.escapes)))
+
 
 @dataclass(frozen=True)
 class Calls:

@@ -3,11 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from appliance.engine.output.cursor import SPACE, Cursor, Malformed, Reading, markers
+from appliance.engine.output.markers import Markers
 
 MAX_DEPTH = 64
 
@@ -24,20 +25,41 @@ JSON_WORDS = {"true": True, "false": False, "null": None}
 ANY_WORDS = {**JSON_WORDS, "True": True, "False": False, "None": None}
 
 
+class Keys:
+    """Keys that stand without quotes: a run of `characters`, and then `closer`.
+
+    A key that a schema has `declared` may hold any others, as `ids[]` and `xml:lang` do.
+    """
+
+    def __init__(self, characters: re.Pattern[str], closer: str, declared: Iterable[str]) -> None:
+        self._characters = characters
+        self._closer = closer
+        self._unusual = Markers(key + closer for key in declared if not characters.fullmatch(key))
+
+    def read(self, cursor: Cursor) -> Reading[str]:
+        yield from cursor.run(SPACE)
+        if key := (yield from cursor.take(self._unusual)):
+            return key.removesuffix(self._closer)
+        key = yield from cursor.run(self._characters)
+        yield from cursor.expect(self._closer)
+        return key.strip()
+
+
 @dataclass(frozen=True)
 class Notation:
     quotes: tuple[str, ...]
     words: Mapping[str, bool | None]
     raw_quote: str = ""
     """A quote inside which a backslash is a backslash. With one, words may be bare."""
+    bare_keys: Keys | None = None
 
 
 JSON = Notation(('"',), JSON_WORDS)
 PYTHON = Notation(('"', "'", '"""', "'''"), ANY_WORDS)
 
 
-def raw_quoted(quote: str) -> Notation:
-    return Notation((quote, '"', "'"), ANY_WORDS, quote)
+def raw_quoted(quote: str, declared: Iterable[str]) -> Notation:
+    return Notation((quote, '"', "'"), ANY_WORDS, quote, Keys(BARE_KEY, ":", declared))
 
 
 def read_value(cursor: Cursor, notation: Notation, depth: int = 0) -> Reading[Any]:
@@ -89,9 +111,9 @@ def _member(cursor: Cursor, notation: Notation, depth: int) -> Reading[tuple[str
     yield from cursor.run(SPACE)
     if quote := (yield from cursor.take(markers(*notation.quotes))):
         key = yield from _string(cursor, notation, quote)
-    elif not notation.raw_quote or not (key := (yield from cursor.run(BARE_KEY)).strip()):
+        yield from cursor.expect(":")
+    elif not notation.bare_keys or not (key := (yield from notation.bare_keys.read(cursor))):
         raise Malformed
-    yield from cursor.expect(":")
     return key, (yield from read_value(cursor, notation, depth + 1))
 
 

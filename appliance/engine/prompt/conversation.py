@@ -5,8 +5,6 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic_core import from_json
-
 from appliance.engine.prompt.marks import image_mark, marked_form
 from appliance.engine.prompt.tokenizer import Tokenizer
 from appliance.protocol.base import JsonObject
@@ -102,7 +100,7 @@ class Conversation:
                 role: Literal["user", "system"] = "user" if item.role == "user" else "system"
                 self._say(Turn(role, self._text(item.content)))
             case ToolCall():
-                arguments = self._tokenizer.mark_json(_arguments(item.arguments))
+                arguments = self._tokenizer.mark_json(item.shown_arguments())
                 call = Call(mark(item.id), mark(item.name), arguments)
                 self._assistant(after_text=True).calls.append(call)
                 self._unanswered[item.id].append(call)
@@ -156,15 +154,6 @@ class Conversation:
             "parameters": parameters,
         }
         return {"type": "function", "function": function}
-
-
-def _arguments(text: str) -> JsonObject:
-    """Templates want an object. Anything else is shown for what it is, so the model can recover."""
-    try:
-        value = from_json(text.strip() or "{}", allow_inf_nan=False)
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {"invalid_arguments": text}
 
 
 def _schema_note(request: ResponseRequest) -> str:

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, note
 from hypothesis import strategies as st
 
 from appliance.backends.upstream import faults
@@ -20,9 +20,9 @@ from appliance.protocol.base import now
 from appliance.protocol.errors import Problem
 from appliance.protocol.events import EVENT
 from tests.backends.upstream.fake import chunk
-from tests.backends.upstream.kit import request
+from tests.backends.upstream.kit import WEATHER, request
+from tests.fuzz.damage import CHANCE, damage, mutate, variants
 
-ODD = [None, True, -1, 0, 2**70, 1e308, "", "\ud800", "\u2028", "AAAA", [], [None], [[1]], {}]
 TOKEN = {"token": "a", "logprob": -1, "bytes": [97]}
 LOGPROBS = [TOKEN | {"top_logprobs": [TOKEN]}]
 CALL = {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}}
@@ -106,18 +106,15 @@ GOOD = [
     ),
     (error, {"error": {"message": "no sesame", "code": 400}}),
 ]
-
-
-def variants(value):
-    """`value` with each one place in it, in turn, made odd or left out."""
-    yield from ODD
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield {other: kept for other, kept in value.items() if other != key}
-            yield from (value | {key: variant} for variant in variants(inner))
-    elif isinstance(value, list):
-        for index, inner in enumerate(value):
-            yield from ([*value[:index], v, *value[index + 1 :]] for v in variants(inner))
+STREAMS = [
+    (openai.read_line, b"data: ", [{"choices": [{"delta": {"content": "{}"}}]}, GOOD[0][1]]),
+    (ollama.read_line, b"", [{"message": {"content": "{}", "thinking": "a"}}, GOOD[2][1]]),
+]
+DEMANDS = [
+    {"logprobs": 1},
+    {"format": {"type": "json"}},
+    {"tools": [WEATHER], "tool_choice": "required"},
+]
 
 
 @pytest.mark.parametrize(("read", "good"), GOOD)
@@ -129,13 +126,42 @@ def test_an_odd_value_in_any_place_is_read_or_is_a_problem(read, good):
             read(text.encode())
 
 
-@given(st.integers(0, 400), st.integers(0, 4), st.binary(max_size=4))
-def test_damaged_bytes_are_read_or_are_a_problem(position, lost, noise):
+@given(CHANCE)
+def test_damaged_bytes_and_values_are_read_or_are_a_problem(chance):
     for read, good in GOOD:
-        data = json.dumps(good).encode()
-        at = position % len(data)
-        with suppress(Problem):
-            read(data[:at] + noise + data[at + lost :])
+        spoilt = (
+            damage(json.dumps(good).encode(), chance),
+            json.dumps(mutate(good, chance)).encode(),
+        )
+        for data in spoilt:
+            note(data)
+            with suppress(Problem):
+                read(data)
+
+
+@given(CHANCE, st.sampled_from(STREAMS), st.sampled_from(DEMANDS))
+def test_a_damaged_stream_gives_whole_events_or_a_problem(chance, stream, fields):
+    read, prefix, good = stream
+    sent = chance.choices(good, k=3) + good
+    sent = [mutate(line, chance) if chance.random() < 0.2 else line for line in sent]
+    data = b"".join(prefix + json.dumps(line).encode() + b"\r\n" for line in sent)
+    data = damage(data, chance) if chance.random() < 0.3 else data
+    note(data)
+    answer, events = Answer(request(**fields)), []
+    with suppress(Problem):
+        for piece in filter(None, map(read, Lines().decode(data))):
+            answer.add(piece)
+            events += answer.take().events
+        events += answer.finish().events
+    calls = [event.call for event in events if event.type == "response.tool_call"]
+    assert len({call.id for call in calls}) == len(calls)
+    assert all(isinstance(json.loads(call.arguments), dict) for call in calls)
+    assert all(EVENT.validate_json(event.model_dump_json()) == event for event in events)
+
+
+@pytest.mark.parametrize("line", [b"", b": ping", b"event: ping", b"data:", b"data: \r"])
+def test_a_line_that_only_keeps_the_stream_alive_is_passed_over(line):
+    assert openai.read_line(line) is None
 
 
 @given(st.lists(st.text(st.sampled_from("a\n\r\u2028\x85😀"), min_size=1)), st.integers(1, 90))

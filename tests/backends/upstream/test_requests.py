@@ -84,6 +84,11 @@ def test_arguments_that_are_not_json_stay_in_the_history():
     ]
 
 
+def test_a_call_with_blank_arguments_has_none():
+    asked = request([{"type": "tool_call", "id": "a", "name": "f", "arguments": ""}])
+    assert to_ollama(asked)["messages"][0]["tool_calls"][0]["function"]["arguments"] == {}
+
+
 def test_an_image_is_sent_as_data_of_its_type_in_one_line():
     asked = request([{"role": "user", "content": [{"type": "image", "data": "/9j/\r\nAA=="}]}])
     (part,) = to_plain(asked)["messages"][0]["content"]

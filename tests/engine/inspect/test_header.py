@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from appliance.engine.inspect.header import Faulty, read_header
 from tests.engine.convert.checkpoints import converted, write_llama
+from tests.fuzz.damage import CHANCE, damage
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +31,10 @@ def test_a_file_cut_anywhere_is_incomplete(path, data):
         read_header(content[:cut])
 
 
-@given(st.lists(st.tuples(st.integers(0, 12_000), st.binary(min_size=1, max_size=8)), min_size=1))
-def test_damage_raises_nothing_but_a_fault(path, damage):
-    content = bytearray(path.read_bytes())
-    for place, noise in damage:
-        content[place : place + len(noise)] = noise
+@given(CHANCE)
+def test_damage_raises_nothing_but_a_fault(path, chance):
     with suppress(Faulty):
-        assert len(read_header(bytes(content)).shapes) <= 2**16
+        assert len(read_header(damage(path.read_bytes(), chance, within=12_000)).shapes) <= 2**16
 
 
 def test_a_tensor_that_points_past_the_end_is_a_fault(path):

@@ -176,12 +176,12 @@ class Speaker:
         deltas = [delta for token in tokens if not answer.stopped for delta in answer.accept(token)]
         return _result(deltas, answer, cut)
 
-    def babble(self, seed, **fields):
+    def babble(self, seed, most=3000, **fields):
         """Random tokens within the masks, leaning to those that close something."""
         chance, answer, tokens = random.Random(seed), self.start(**fields), []
-        while not answer.stopped and len(tokens) < 3000:
+        while not answer.stopped and len(tokens) < most:
             allowed = np.flatnonzero(self.allowed(answer))
-            closing = np.intersect1d(allowed, self._closers)
+            closing = np.intersect1d(allowed, self._closers, assume_unique=True)
             choices = closing if len(closing) and chance.random() < 0.4 else allowed
             for token in answer.forced() or [int(chance.choice(choices))]:
                 answer.accept(token)

@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from appliance.engine.native.model import Model
+from appliance.engine.output import arguments
 from appliance.protocol.errors import Problem
 from appliance.protocol.requests import MAX_TOOLS
 from tests.engine.output.kit import (
@@ -97,9 +98,9 @@ def test_whatever_the_masks_allow_is_a_valid_call(name):
     fields = {"tools": [TRIP], "tool_choice": {"name": "book.trip"}, "reasoning": False}
     for seed in range(2):
         result = speaker(name).say(speaker(name).babble(seed, **fields), **fields)
-        [(called, arguments)] = result.calls
+        [(called, given)] = result.calls
         assert (called, result.text, result.stop_reason) == ("book.trip", "", "tool_calls")
-        Trip.model_validate(arguments)
+        Trip.model_validate(given)
 
 
 @pytest.mark.parametrize("name", ["Hermes", "Mistral", "Gemma 4", "GLM 4.5"])
@@ -108,6 +109,35 @@ def test_required_allows_several_calls_unless_told_otherwise(name):
     fields = {"tools": TOOLS, "tool_choice": "required"}
     assert speaker(name).may_say(calls, **fields)
     assert not speaker(name).may_say(calls, **fields, parallel_tool_calls=False)
+
+
+@pytest.mark.parametrize("name", ["Qwen XML", "Gemma 4"])
+@pytest.mark.parametrize(
+    ("rule", "good", "bad"),
+    [
+        ({"format": "date"}, "2031-03-31", "2031-04-31"),
+        ({"format": "date-time"}, "2031-03-14T09:30:00+01:00", "2031-03-14T09:30:00"),
+        ({"minLength": 2, "maxLength": 2**31 - 1}, "ab", "a"),
+        ({"minLength": 2, "maxLength": 256, "pattern": r"^[\w <]+$"}, "a <b", "a"),
+        ({"pattern": "^https?://"}, "http://a", "see http://a"),
+    ],
+)
+def test_a_string_that_json_does_not_quote_is_held_to_its_rules(name, rule, good, bad):
+    properties = {"city": {"type": "string", **rule}, "days": {"maximum": 2**70}}
+    fields = {"tools": [{"name": "weather", "parameters": {"properties": properties}}]}
+    for city in (good, bad):
+        call = SAMPLES[name].call.replace("Oslo", city)
+        assert speaker(name).may_say(call, **fields, tool_choice="required") == (city == good)
+
+
+def test_an_answer_that_exhausts_a_grammar_does_not_fail_the_next(monkeypatch):
+    monkeypatch.setattr(arguments, "MAX_SHARED_LENGTH", 10**6)
+    city = {"type": "string", "minLength": 1, "maxLength": 10**6}
+    tools = [{"name": "weather", "parameters": {"properties": {"city": city}}}, CLOCK]
+    model, fields = speaker("Qwen XML"), {"tools": tools, "tool_choice": "required"}
+    with pytest.raises(Problem, match="any further"):
+        model.may_say(SAMPLES["Qwen XML"].call, **fields)
+    assert model.may_say("<tool_call>\n<function=clock>\n</function>\n</tool_call>", **fields)
 
 
 def test_reasoning_that_the_prompt_opens_must_close_before_the_answer():

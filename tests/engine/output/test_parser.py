@@ -1,17 +1,20 @@
 import json
 import re
+from functools import cache
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, note
 from hypothesis import strategies as st
 
 from appliance.engine.output.cursor import Cursor
 from appliance.engine.output.families import family_of
 from tests.engine.output.kit import HERMES_CALL, JSON, NAMES, OSLO, SAMPLES, Result, parse
+from tests.fuzz.damage import CHANCE, cases
 
 every_family = pytest.mark.parametrize("name", NAMES)
 
 
+@cache
 def fragments(name):
     sample = SAMPLES[name]
     parts = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|.", sample.call + sample.thought, re.DOTALL)
@@ -29,15 +32,21 @@ def test_reasoning_text_and_calls_are_told_apart(name):
 
 
 @every_family
-@settings(max_examples=15)
-@given(data=st.data(), cut=st.booleans())
-def test_any_text_gives_one_result_however_it_is_cut(name, data, cut):
-    text = "".join(data.draw(st.lists(st.sampled_from(fragments(name)), max_size=12)))
-    size = data.draw(st.integers(2, 9))
+@cases(0.3)
+@given(chance=CHANCE, cut=st.booleans())
+def test_any_text_gives_one_result_however_it_is_cut(name, chance, cut):
+    # Fragments in any order, or a good turn with a few of them in place of some of its own text.
+    text = chance.choice(["", SAMPLES[name].thought + SAMPLES[name].call * 2])
+    for fragment in chance.choices(fragments(name), k=chance.randrange(4 if text else 13)):
+        at = chance.randint(0, len(text))
+        text = text[:at] + fragment + text[at + chance.choice([0, 0, 1, 9]) :]
+    note(text)
+    size = chance.randint(2, 9)
     chunks = [text[at : at + size] for at in range(0, len(text), size)]
     whole = parse(name, text, cut=cut)
     assert parse(name, *text, cut=cut) == whole
     assert parse(name, *chunks, cut=cut) == whole
+    assert json.dumps(whole.calls, ensure_ascii=False, allow_nan=False).encode()
 
 
 @every_family
@@ -175,6 +184,14 @@ def test_a_value_between_tags_takes_the_type_of_its_schema(schema, written, valu
     text = f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>"
     result = parse("Qwen XML", text, tools=[{"name": "f", "parameters": parameters}])
     assert result.calls == [("f", {"a": value})]
+
+
+@every_family
+@pytest.mark.parametrize("key", ["ids[]", "xml:lang", "first name", "day>"])
+def test_a_key_that_the_schema_declares_may_hold_any_sign(name, key):
+    tool = {"name": "weather", "parameters": {"properties": {key: {"type": "string"}, "day": {}}}}
+    call = SAMPLES[name].call.replace("city", key).replace("days", "day")
+    assert parse(name, *call, tools=[tool]).calls == [("weather", {key: "Oslo", "day": 2})]
 
 
 VALUES = st.recursive(

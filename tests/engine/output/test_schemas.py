@@ -92,6 +92,7 @@ def test_what_no_grammar_can_hold_is_checked_at_the_end(schema, good, bad):
         ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a@b.cd", "ab"),
         ({"type": "string", "pattern": r"^[\w-.]+$"}, "a-b.c", "a b"),
         ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, 2.5, -1),
+        ({"type": "array", "minItems": 1.0}, [1], []),
         ({**DRAFT_7, "type": "array", "items": [{"type": "string"}]}, ["a"], [1]),
         ({"properties": {"a": {"const": 1}, "b": {"$ref": "#/properties/a"}}}, {"b": 1}, {"b": 2}),
         ({"allOf": [{"properties": {"a": {"const": 1}}}, {"required": ["b"]}]}, {"b": 1}, {}),

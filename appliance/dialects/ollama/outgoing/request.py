@@ -3,9 +3,7 @@
 from appliance.dialects.fields import unsupported
 from appliance.dialects.openai.outgoing.turns import (
     Turn,
-    arguments_of,
     bare,
-    forces_call,
     offered_tools,
     sampling_of,
     turns_of,
@@ -45,10 +43,10 @@ def to_body(request: ResponseRequest, model: Model) -> JsonObject:
 
 
 def _refuse(request: ResponseRequest) -> None:
-    strict = request.tool_choice != "none" and any(tool.strict for tool in request.tools)
+    strict = any(tool.strict for tool in request.callable_tools)
     for asked, name, why in (
-        (forces_call(request), "tool_choice", "Ollama cannot force a call; use auto"),
-        (strict, "tools", "Ollama cannot hold arguments to a schema; set strict to false"),
+        (request.must_call, "tool_choice", "Ollama has no such setting; ask by a format"),
+        (strict, "tools", "Ollama holds only a forced call to its schema; set strict to false"),
         (request.logit_bias, "logit_bias", "Ollama has no such setting; leave it out"),
         (request.prefill, "prefill", "Ollama cannot be told to continue a message; use raw"),
         (request.is_completion and not request.input, "input", "Ollama takes no empty prompt"),
@@ -65,7 +63,7 @@ def _message(turn: Turn, names: dict[str, str]) -> JsonObject:
         message["thinking"] = "".join(turn.reasoning)
     if turn.calls:
         message["tool_calls"] = [
-            {"id": call.id, "function": {"name": call.name, "arguments": arguments_of(call)}}
+            {"id": call.id, "function": {"name": call.name, "arguments": call.shown_arguments()}}
             for call in turn.calls
         ]
     if turn.role == "tool":

@@ -29,7 +29,6 @@ from appliance.dialects.openai.shared import (
     Schema,
     StreamOptions,
     TextPart,
-    ToolChoice,
     content_of,
     only,
 )
@@ -42,6 +41,7 @@ from appliance.protocol.requests import (
     Positive,
     ResponseRequest,
     Tool,
+    ToolChoice,
 )
 
 _NO_AUDIO = Refusal("the appliance answers in text only", unless=(["text"],))

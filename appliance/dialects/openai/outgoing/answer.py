@@ -92,6 +92,8 @@ def read_line(line: bytes) -> Piece | None:
     if not line.startswith(b"data:"):
         return Piece(failed=True) if line.startswith(b"error:") else None
     data = line[5:].strip()
+    if not data:
+        return None
     if data == b"[DONE]":
         return Piece(last=True)
     chunk = decoded(_CHUNK, data)

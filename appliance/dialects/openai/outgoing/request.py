@@ -8,9 +8,7 @@ from pydantic_core import to_json
 from appliance.dialects.fields import unsupported
 from appliance.dialects.openai.outgoing.turns import (
     Turn,
-    arguments_of,
     bare,
-    forces_call,
     offered_tools,
     sampling_of,
     turns_of,
@@ -18,7 +16,7 @@ from appliance.dialects.openai.outgoing.turns import (
 from appliance.protocol.base import JsonObject
 from appliance.protocol.items import Part, TextPart, ToolCall
 from appliance.protocol.models import Model
-from appliance.protocol.requests import NamedTool, ResponseRequest
+from appliance.protocol.requests import ResponseRequest
 
 # The settings that OpenAI lacks, each with the value at which it does nothing.
 _NEUTRAL = {"top_k": 0, "min_p": 0, "typical_p": 1, "repeat_penalty": 1, "repeat_last_n": None}
@@ -94,14 +92,14 @@ def _sampling(request: ResponseRequest, model: Model, extensions: Extensions) ->
 def _tools(request: ResponseRequest, extensions: Extensions) -> JsonObject:
     if not (tools := offered_tools(request)):
         return {}
-    if forces_call(request) and extensions.strict_when_forced:
+    if request.must_call and extensions.strict_when_forced:
         for tool in tools:
             tool["function"]["strict"] = True
-    several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
-    choice = "required" if forces_call(request) else "auto"
-    return {"tools": tools, "tool_choice": choice} | (
-        {} if several else {"parallel_tool_calls": False}
-    )
+    fields: JsonObject = {
+        "tools": tools,
+        "tool_choice": "required" if request.must_call else "auto",
+    }
+    return fields if request.may_call_several else fields | {"parallel_tool_calls": False}
 
 
 def _steering(request: ResponseRequest, model: Model, extensions: Extensions) -> JsonObject:
@@ -142,5 +140,5 @@ def _part(part: Part) -> JsonObject:
 
 
 def _call(call: ToolCall) -> JsonObject:
-    function = {"name": call.name, "arguments": to_json(arguments_of(call)).decode()}
+    function = {"name": call.name, "arguments": to_json(call.shown_arguments()).decode()}
     return {"id": call.id, "type": "function", "function": function}

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from pydantic_core import from_json
-
 from appliance.protocol.base import JsonObject
 from appliance.protocol.items import (
     ImagePart,
@@ -16,7 +14,7 @@ from appliance.protocol.items import (
     ToolResult,
     parts_of,
 )
-from appliance.protocol.requests import NamedTool, ResponseRequest
+from appliance.protocol.requests import ResponseRequest
 
 
 @dataclass
@@ -72,20 +70,6 @@ def _add(turn: Turn, item: Message | Reasoning | ToolCall) -> None:
         turn.parts += parts_of(item.content)
 
 
-def json_object(text: str) -> JsonObject | None:
-    try:
-        value = from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def arguments_of(call: ToolCall) -> JsonObject:
-    """Servers refuse a history whose arguments are not JSON. The model is to see its mistake."""
-    arguments = json_object(call.arguments)
-    return {"invalid_arguments": call.arguments} if arguments is None else arguments
-
-
 def bare(image: ImagePart) -> str:
     """llama-server takes a line break for the end of the data."""
     return "".join(image.data.split())
@@ -93,19 +77,13 @@ def bare(image: ImagePart) -> str:
 
 def offered_tools(request: ResponseRequest) -> list[JsonObject]:
     """Only those that `tool_choice` leaves, since not every server reads that field in full."""
-    choice = request.tool_choice
     return [
         {
             "type": "function",
             "function": tool.model_dump(exclude=None if tool.strict else {"strict"}),
         }
-        for tool in request.tools
-        if (tool.name == choice.name if isinstance(choice, NamedTool) else choice != "none")
+        for tool in request.callable_tools
     ]
-
-
-def forces_call(request: ResponseRequest) -> bool:
-    return request.tool_choice not in ("auto", "none")
 
 
 def sampling_of(request: ResponseRequest, context_length: int | None) -> JsonObject:

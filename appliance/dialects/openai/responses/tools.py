@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, Field, Tag
 
 from appliance.dialects.fields import Fields, Many, unsupported
-from appliance.dialects.openai.shared import ByChoiceForm, Function, Mode, ToolChoice, only
+from appliance.dialects.openai.shared import ByChoiceForm, Function, Mode, only
 from appliance.protocol.base import JsonObject
-from appliance.protocol.requests import MAX_TOOLS, NamedTool, Tool
+from appliance.protocol.requests import MAX_TOOLS, NamedTool, Tool, ToolChoice
 
 # The client would run these, and wait for calls in a form that only OpenAI's models know.
 REFUSED_TOOLS = (
