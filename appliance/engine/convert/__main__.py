@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.msgpack import Decoder
 
 from appliance.engine.convert.messages import Convert, Converted, Converting
-from appliance.engine.pipe import Pipe, describe
+from appliance.engine.pipe import Pipe
 from appliance.engine.sandbox import confine
 
 
@@ -26,8 +26,6 @@ def main() -> None:
     except OSError as error:
         # numpy reports a full disk as a short write, without a number.
         pipe.send(Converted(errno=error.errno or errno.ENOSPC))
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        pipe.send(Converted(refusal=f"its files are malformed ({describe(error)})"))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -21,6 +22,21 @@ _VALUES_PER_SLICE = 2**22
 
 class Unconvertible(Exception):
     """The message completes "It cannot be converted: ..."."""
+
+    def __init__(self, reason: str) -> None:
+        # It may quote a file, at any length and with half of a surrogate pair.
+        super().__init__(reason.encode(errors="replace")[:400].decode(errors="ignore"))
+
+
+@contextmanager
+def blaming(files: str) -> Iterator[None]:
+    """The `gguf` library checks nothing that it reads, and fails in many ways."""
+    try:
+        yield
+    except (Unconvertible, OSError):
+        raise
+    except Exception as error:
+        raise Unconvertible(f"something is wrong with its {files} ({error!r})") from None
 
 
 @dataclass(frozen=True)
@@ -57,15 +73,15 @@ class Checkpoint:
         try:
             text = (self.folder / name).read_bytes().removeprefix(BOM_UTF8)
             return msgspec.json.decode(text, type=shape)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Unconvertible(f"its {name} is not as expected ({error})") from None
 
     def tensors(self) -> dict[str, LocalTensor]:
-        return {
-            name: tensor
-            for shard in sorted(self.folder.glob("*.safetensors"))
-            for name, tensor in SafetensorsLocal(shard).tensors.items()
-        }
+        tensors: dict[str, LocalTensor] = {}
+        for shard in sorted(self.folder.glob("*.safetensors")):
+            with blaming(shard.name):
+                tensors |= SafetensorsLocal(shard).tensors
+        return tensors
 
 
 def weights_of(name: str, tensor: LocalTensor) -> Weights:
@@ -74,5 +90,8 @@ def weights_of(name: str, tensor: LocalTensor) -> Weights:
     size = prod(tensor.shape) * _BYTES_PER_VALUE[tensor.dtype]
     if not (tensor.shape and 0 < size == tensor.data_range.size):
         raise Unconvertible(f"the size of {name} does not match its shape")
+    place = tensor.data_range
+    if place.offset + size > place.filename.stat().st_size:
+        raise Unconvertible(f"its {place.filename.name} is cut short")
     rows = tensor.mmap_bytes().reshape(tensor.shape[0], -1)
     return Weights(tensor.shape, GGMLQuantizationType[tensor.dtype], rows)

@@ -15,7 +15,7 @@ from gguf import (
 )
 
 from appliance.engine.convert.bert import add_bert
-from appliance.engine.convert.checkpoint import Checkpoint, Unconvertible, Weights
+from appliance.engine.convert.checkpoint import Checkpoint, Unconvertible, Weights, blaming
 from appliance.engine.convert.llama import add_llama
 from appliance.engine.convert.messages import Convert
 from appliance.engine.convert.tokenizer import add_tokenizer
@@ -26,14 +26,19 @@ _FULL_PRECISION = {"position_embd.weight", "token_types.weight"}
 
 
 def convert(order: Convert, progress: Callable[[int, int], None]) -> None:
-    """`progress` gets the bytes written and the bytes to write, after each tensor."""
+    """`progress` gets the bytes written and the bytes to write, after each tensor.
+
+    Raises `Unconvertible`, or `OSError` if the file cannot be written.
+    """
     checkpoint = Checkpoint(Path(order.folder))
     writer = GGUFWriter(order.target, order.architecture)
     writer.add_name(order.name)
     writer.add_file_type(LlamaFileType[f"MOSTLY_{order.quantization}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    tensors = _ARCHITECTURES[order.architecture](writer, checkpoint)
-    add_tokenizer(writer, checkpoint, tensors["token_embd.weight"].shape[0])
+    with blaming("config.json, or the shape of its weights"):
+        tensors = _ARCHITECTURES[order.architecture](writer, checkpoint)
+    with blaming("tokenizer.json or tokenizer_config.json"):
+        add_tokenizer(writer, checkpoint, tensors["token_embd.weight"].shape[0])
 
     wanted = GGMLQuantizationType[order.quantization]
     kinds = {key: _storage(key, weights, wanted) for key, weights in tensors.items()}
@@ -41,7 +46,8 @@ def convert(order: Convert, progress: Callable[[int, int], None]) -> None:
     for key, weights in tensors.items():
         writer.add_tensor_info(key, weights.shape, np.dtype(np.float32), sizes[key], kinds[key])
     writer.write_header_to_file()
-    writer.write_kv_data_to_file()
+    with blaming("config.json or tokenizer_config.json"):  # Values are checked as they are written.
+        writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     written, total = 0, sum(sizes.values())
     for key in kinds:

@@ -36,7 +36,7 @@ def named_weights(
     for name, tensor in tensors.items():
         renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if renamed is None:
-            raise Unconvertible(f"the tensor {name[:100]} is no part of its architecture")
+            raise Unconvertible(f"the tensor {name} is no part of its architecture")
         weights[renamed] = weights_of(name, tensor)
     layers = (f"blk.{layer}.ffn_down" for layer in range(config.num_hidden_layers))
     for needed in ("token_embd", *layers):

@@ -64,6 +64,13 @@ def test_the_starter_chooses_the_tokens_that_transformers_does(tag, near_tie):
         assert chosen[clear].tolist() == np.array(answer["greedy"])[clear].tolist()
 
 
+def test_weights_that_are_cut_short_are_named(tmp_path):
+    path = write_llama(tmp_path / "model") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(Unconvertible, match=r"model\.safetensors is cut short"):
+        converted(path.parent)
+
+
 def test_every_end_token_of_the_generation_settings_is_kept(tmp_path):
     folder = write_llama(tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 300]}')
@@ -80,6 +87,7 @@ def test_every_end_token_of_the_generation_settings_is_kept(tmp_path):
         ({"num_hidden_layers": 1}, "model.layers.1.* is no part"),
         ({"num_hidden_layers": 3}, "blk.2.ffn_down is missing"),
         ({"tie_word_embeddings": False}, "no output layer"),
+        ({"num_key_value_heads": -1}, "wrong with its config.json"),
         ({"hidden_size": "wide"}, "config.json is not as expected.*hidden_size"),
     ],
 )
@@ -95,6 +103,8 @@ def test_a_llama_that_would_compute_something_else_is_refused(tmp_path, changes,
         ("1_Pooling/config.json", "cls_token", "max_tokens", "pools by max_tokens"),
         ("model.safetensors", '"F32"', '"I32"', "quantised already"),
         ("model.safetensors", '"F32"', '"F16"', "does not match its shape"),
+        ("model.safetensors", '"F32", ', '"F32"}}', "wrong with its model.safetensors"),
+        ("tokenizer_config.json", "{", "[", "wrong with its .*tokenizer_config.json"),
         ("tokenizer.json", "BertNormalizer", "Precompiled", "rules that the converter does not"),
     ],
 )
