@@ -1,12 +1,17 @@
 """Pairing codes, and the link that the QR code holds."""
 
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Self
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, urlencode
 
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 _LOOK_ALIKES = str.maketrans("OIL", "011")
+_ADDRESS = re.compile(
+    r"(?P<origin>(?ai:https?)://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5}))?)"
+    r"(?P<path>(/[^?\x00-\x1f\x7f]*)?)/pair/?(\?.*)?"
+)
 
 
 def new_code() -> str:
@@ -36,12 +41,12 @@ class PairingLink:
 
     @classmethod
     def parse(cls, link: str) -> Self:
-        address, _, fragment = link.strip().partition("#")
+        """Raises `ValueError`. A terminal may have wrapped it, or a messenger added a query."""
+        address, _, fragment = "".join(link.split()).partition("#")
         fields = dict(parse_qsl(fragment))
-        url = urlsplit(address)
-        if not (url.scheme in {"http", "https"} and url.hostname and url.path.endswith("/pair")):
+        if not (url := _ADDRESS.fullmatch(address)) or int(url["port"] or 0) >= 2**16:
             raise ValueError("a pairing link looks like https://HOST:PORT/pair#code=...&id=...")
         if not fields.keys() >= {"code", "id"}:
             raise ValueError("the pairing link is cut short: it needs its code and id after the #")
-        code = normalise_code(fields["code"])
-        return cls(address.removesuffix("/pair"), code, fields["id"], fields.get("fp"))
+        base = url["origin"].lower() + url["path"]
+        return cls(base, normalise_code(fields["code"]), fields["id"], fields.get("fp"))
