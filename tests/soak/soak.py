@@ -28,7 +28,7 @@ SWAPPED = "small", "large"
 CONFIG = f"""
 retention_days = {RETENTION_SECONDS / 86400}
 engine.disk_cache = "{CACHE_MIB}MiB"
-memory.limit = "1450MB"
+memory.limit = "1650MB"
 models.{STEADY} = {{ pin = true, context = 1024 }}
 models.{EMBEDDER} = {{ pin = true }}
 models.small.context = 1024
@@ -166,6 +166,8 @@ class Soak:
         log = self._service.log
         self.counts["HTTP requests"] = log.count(" request method=")
         self.counts["models swapped out"] = self.swaps
+        if not (self.swaps and self.counts["workers killed"]):
+            self.faults.append("No model was swapped out, or no worker killed.")
         errors = re.findall(r"(?m)^.*\b(?:ERROR|Traceback|status=500)\b.*$", log)
         self.faults += [f"in the log: {line}" for line in errors if "it was killed" not in line]
 
