@@ -152,7 +152,9 @@ class Service:
 
     def owner(self):
         """A client on the owner-only socket."""
-        transport = httpx2.HTTPTransport(uds=str(self.state_dir / "run" / "admin.sock"))
+        # Verifying would load every public authority, for each token that a test asks for.
+        path = self.state_dir / "run" / "admin.sock"
+        transport = httpx2.HTTPTransport(uds=str(path), verify=False)
         return self._client(base_url="http://localhost", transport=transport)
 
     def token(self, name="test", *, admin=False):
