@@ -12,8 +12,6 @@ class EngineSettings(Section):
     """`gpu` refuses to run without one; `cpu` leaves one unused."""
     threads: int | None = Field(default=None, ge=1)
     """By default, the physical cores that the cgroup allows."""
-    flash_attention: bool = True
-    """Without it, a CPU answers long conversations faster, and short or several ones slower."""
     step_seconds: float = Field(default=300, gt=0)
     """A worker whose step takes longer is taken for stuck, and killed. Loading has no limit."""
     disk_cache: ByteSize = ByteSize(4 * 2**30)

@@ -100,7 +100,7 @@ class Generator:
             outputs = len(piece.draft) + 1 if piece.count == sequence.pending else 0
             slot, position = self._place(sequence)
             rows.append(self._context.add(slot, position, tokens + piece.draft, outputs))
-        if not self._context.compute(step.interruptible):
+        if not self._context.compute(step.interruptible, step.in_turns):
             self._planner.note_interruption()
             return
         self._scheduler.note(step, time.perf_counter() - began)

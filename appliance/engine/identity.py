@@ -26,5 +26,5 @@ def weights_fingerprint(files: list[Path]) -> bytes:
 def cache_format(files: list[Path], weights: bytes, shape: Shape) -> str:
     """Stricter, because a cache is cheap to lose: any write to a file counts as a change."""
     written = [path.stat().st_mtime_ns for path in files]
-    facts = (weights, written, library.build(), shape.kv_type, shape.flash_attention, shape.on_gpu)
+    facts = (weights, written, library.build(), shape.kv_type, shape.on_gpu)
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()

@@ -8,6 +8,7 @@ from appliance.engine.hardware import default_threads, why_no_gpu
 from appliance.engine.messages import Gpu, Load
 from appliance.engine.native import library
 from appliance.engine.native.context import Context, Shape
+from appliance.engine.native.mirror import SCRATCH_BYTES
 from appliance.engine.native.model import Model, tensor_sizes
 from appliance.engine.offload import DRIVER_MEMORY, Offload, Weights, fit
 from appliance.engine.scheduling.planner import MOST_ANSWER_TOKENS
@@ -55,6 +56,7 @@ def lay_out(load: Load) -> Layout:
                     f"context, and {load.memory // _MIB} MiB can be had. Use a smaller model.",
                 )
             cells = max(1, cells * 7 // 8 // _CONTEXT_STEP) * _CONTEXT_STEP
+        layout = _with_caches(load, model, layout)
     if load.device == "gpu" and not layout.offload.layers:
         free = sum(gpu.free for gpu in library.gpus().values()) // _MIB
         raise Problem(
@@ -62,8 +64,23 @@ def lay_out(load: Load) -> Layout:
             f"Not one layer of the model fits in the GPU's {free} MiB of free memory. Free some, "
             'lower the model\'s context, or set engine.device = "auto".',
         )
-    wanted = 0 if load.embeddings else max(_LEAST_PARKING, 2 * layout.cache)
-    return replace(layout, parking=min(wanted, load.memory - layout.memory))
+    return layout
+
+
+def _with_caches(load: Load, model: Model, layout: Layout) -> Layout:
+    """Of the memory that is left, up to half goes to the mirror, and the rest to parking."""
+    if load.embeddings:
+        return layout
+    shape, taken = layout.shape, 0
+    left = min(max(_LEAST_PARKING, 2 * layout.cache), load.memory - layout.memory)
+    if load.kv_type == "f16" and not (
+        shape.on_gpu or load.projector or model.window or model.recurrent
+    ):
+        # For the sampler that the mirror attaches, llama.cpp keeps three more arrays of logits.
+        fixed = SCRATCH_BYTES + 3 * 4 * shape.rows * model.vocabulary.size
+        if (mirror := min(layout.cache, left // 2 - fixed)) > 0:
+            shape, taken = replace(shape, mirror=mirror), mirror + fixed
+    return replace(layout, shape=shape, memory=layout.memory + taken, parking=left - taken)
 
 
 def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> Layout:
@@ -88,8 +105,7 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
         if wanted <= gpu_scratch:
             break
         gpu_scratch = wanted
-    # Without flash attention a sampler is attached, for which llama.cpp keeps three arrays more.
-    logits = 0 if shape.embeddings else shape.rows * (4 if shape.flash_attention else 16)
+    logits = 0 if shape.embeddings else 4 * shape.rows
     overhead = _INTERPRETER + (_VOCABULARY_ENTRY + logits) * model.vocabulary.size
     overhead += DRIVER_MEMORY * any(not gpu.integrated for gpu in gpus.values())
     memory = overhead + sum(tensors.values()) + cache + host_scratch
@@ -120,8 +136,6 @@ def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
     threads = load.threads or default_threads()
     if load.embeddings:  # Every token of a text sees every other, so a text is one step.
         return Shape(cells, 64, cells, cells, threads, embeddings=True, on_gpu=on_gpu)
-    # A quantised cache cannot do without it, and only a plain one can be parked in pieces.
-    needs_flash = on_gpu or load.kv_type != "f16" or bool(model.window or model.recurrent)
     return Shape(
         cells,
         # Each slot has a window or a recurrent state of its own, used or not.
@@ -130,7 +144,6 @@ def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
         rows=MOST_ANSWER_TOKENS if on_gpu else MOST_ANSWER_TOKENS // 2,
         threads=threads,
         kv_type=load.kv_type,
-        flash_attention=load.flash_attention or needs_flash,
         on_gpu=on_gpu,
     )
 

@@ -56,7 +56,6 @@ class Load(Message):
     kv_type: Literal["f16", "q8_0", "q4_0"] = "f16"
     device: Literal["auto", "cpu", "gpu"] = "auto"
     threads: int | None = None
-    flash_attention: bool = True
 
 
 class Generate(Message):

@@ -43,7 +43,9 @@ def serve(pipe: Pipe, load: Load, protections: list[str]) -> None:
                 meanwhile.submit(preparer.reader.prepare)
                 context = Context(model, layout.shape)
             costs = Costs(_warm_up(context))
-            planner = Planner(costs, context.batch, context.rows, drafts=context.rewinds)
+            # A GPU's first step of a new size is slow, which would make batches look like a loss.
+            turns = not context.on_gpu
+            planner = Planner(costs, context.batch, context.rows, context.rewinds, turns)
             generator = Generator(context, planner, layout.parking, pipe.send, preparer.forget)
             loop = Loop(pipe, Generate, preparer.prepare, generator, context.interrupt)
     except OSError as error:

@@ -16,14 +16,19 @@ FIRST_LETTER = len(_SPECIAL) + 256
 VOCABULARY = FIRST_LETTER + len(_LETTERS)
 
 
-def write_tiny_model(path, architecture="llama", seed=0, metadata=()):
-    """Each printable ASCII character is a token, and left to itself the model writes only those."""
+def write_tiny_model(path, architecture="llama", seed=0, metadata=(), heads=(HEADS, HEADS)):
+    """Each printable ASCII character is a token, and left to itself the model writes only those.
+
+    `heads` counts those of the queries and of the keys. Only "llama" may have others.
+    """
     writer = gguf.GGUFWriter(path, architecture)
-    _describe(writer, architecture)
+    _describe(writer, architecture, heads)
     for key, value in dict(metadata).items():
         writer.add_float32(key, value)
     random = np.random.default_rng(seed)
     for name, shape in _shapes(architecture).items():
+        if name.endswith(("attn_k.weight", "attn_v.weight")):
+            shape = (WIDTH * heads[1] // heads[0], WIDTH)
         values = random.normal(0, 1.5 / np.sqrt(shape[-1]), shape)
         if "norm" in name:
             values = np.ones(shape)
@@ -40,14 +45,16 @@ def write_tiny_model(path, architecture="llama", seed=0, metadata=()):
     return path
 
 
-def _describe(writer, architecture):
+def _describe(writer, architecture, heads):
     writer.add_context_length(4096)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)
     writer.add_feed_forward_length(FEED_FORWARD)
-    writer.add_head_count(0 if architecture == "mamba" else HEADS)
+    writer.add_head_count(0 if architecture == "mamba" else heads[0])
     writer.add_layer_norm_rms_eps(1e-5)
     match architecture:
+        case "llama":
+            writer.add_head_count_kv(heads[1])
         case "gemma3":
             writer.add_sliding_window(WINDOW)
             writer.add_sliding_window_pattern(2)

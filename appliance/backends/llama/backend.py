@@ -196,7 +196,6 @@ class LlamaBackend:
             kv_type=entry.settings.kv_type,
             device=engine.device,
             threads=engine.threads,
-            flash_attention=engine.flash_attention,
         )
         worker = await Worker.start(load, self._disk, engine.step_seconds)
         facts = {"model": entry.id, "context": worker.context, "device": worker.placement.device}

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 
 from appliance.engine.cache.archive import Archive, Record
 from appliance.engine.cache.contents import TAIL, Contents, reusable, rewind_floor
-from appliance.engine.cache.memory import PADDING, Memory
+from appliance.engine.cache.memory import Memory
 from appliance.engine.cache.parking import Parking, Snapshot
 from appliance.engine.cache.slots import Slot, cells_of
 from appliance.engine.sequence import Sequence, common_prefix
 
 _CHECKPOINTS = 4
-# Steps that put up with idle conversations. Parking costs about as much, and the rest may soon end.
-_PATIENCE = 32
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,6 @@ class Cache:
         self.parking = Parking(budget - self._allowance, self._spill)
         self._checkpointed = bool(memory.window) or not memory.rewinds
         self._forgotten: set[Sequence] = set()
-        self._crowded_steps = 0
-        self.extent = 0
-        """No cell from this one on is in use. It is an upper bound: llama.cpp does not tell."""
 
     @property
     def busy_cells(self) -> int:
@@ -43,7 +38,7 @@ class Cache:
 
     def find(self, sequence: Sequence, on_disk: bool = True) -> Match:
         """The source that saves the most work. Copying a cell is cheap, but it is not free."""
-        copying = 1 / 8 if self.memory.on_gpu else 1 / 128
+        copying, reading = (1 / 8, 1 / 4) if self.memory.on_gpu else (1 / 128, 1 / 20)
         best, most = Match(), 0.0
         for slot in (*reversed(self.idle), *self.busy.values()):
             length = reusable(sequence, slot.contents, rewind_floor(self.memory, slot.number))
@@ -53,7 +48,7 @@ class Cache:
         stored += ((snapshot, copying) for snapshot in self.parking.snapshots)
         if on_disk:
             records = self.archive.records.values()
-            stored += ((each, 6 * copying) for each in records if each.size <= self.parking.budget)
+            stored += ((each, reading) for each in records if each.size <= self.parking.budget)
         for source, cost in stored:
             length = reusable(sequence, source.contents, source.floor)
             if (saving := length - cost * len(source.contents.tokens)) > most:
@@ -75,8 +70,6 @@ class Cache:
             slot = self._branch(source, sequence, contents, length)
         else:
             slot = Slot(self._free_number(), contents)
-        if self.memory.crowded and not self.busy:
-            self._evict_parkable()
         if isinstance(source, Snapshot):
             source.used_at = time.monotonic()
             self.make_room(len(source.contents.tokens))
@@ -125,33 +118,8 @@ class Cache:
 
     def make_room(self, cells: int) -> None:
         """Evict idle slots until this many more cells fit."""
-        while (used := cells_of(self._slots) + cells) > self.memory.cells and self.idle:
+        while cells_of(self._slots) + cells > self.memory.cells and self.idle:
             self.evict(self.idle[0])
-        self.extent = max(self.extent, used) if self._slots else used
-
-    def tidy(self) -> None:
-        """Keep steps from paying for idle conversations, and for the gaps that they leave."""
-        if not self.memory.crowded:
-            return
-        crowding = self.idle and cells_of(self._slots) - self.busy_cells >= PADDING // 2
-        self._crowded_steps = self._crowded_steps + 1 if crowding else 0
-        if self._crowded_steps > _PATIENCE:
-            self._crowded_steps = 0
-            self._evict_parkable()
-        unshared = sum(len(slot.contents.tokens) for slot in self._slots)
-        if self.extent - unshared < max(PADDING, unshared // 2):
-            return
-        slots = [slot for slot in self._slots if slot.contents.tokens]
-        if sum(self.memory.size(slot.number) for slot in slots) > self._allowance:
-            return
-        states = [self.memory.save(slot.number) for slot in slots]
-        for slot in slots:
-            self.memory.trim(slot.number, 0)
-        for slot, state in zip(slots, states, strict=True):
-            if not self.memory.load(slot.number, state):
-                raise RuntimeError("llama.cpp refused a state that it had just saved")
-            slot.inherited, slot.run = {}, object()
-        self.extent = unshared
 
     def park(self, slot: Slot) -> Snapshot | None:
         """Copy an idle slot to main memory, unless it is too large."""
@@ -252,11 +220,6 @@ class Cache:
         if len(self._slots) == self.memory.slots:
             self.evict(self.idle[0])
         return min(set(range(self.memory.slots)) - {slot.number for slot in self._slots})
-
-    def _evict_parkable(self) -> None:
-        for slot in list(self.idle):
-            if self.park(slot):
-                self._clear(slot)
 
     def _clear(self, slot: Slot) -> None:
         self.idle.remove(slot)

@@ -3,8 +3,6 @@
 from typing import Protocol
 
 State = memoryview
-PADDING = 256
-"""llama.cpp rounds the cells that a step attends to up to a multiple of this."""
 
 
 class Memory(Protocol):
@@ -15,8 +13,6 @@ class Memory(Protocol):
     rewinds: bool
     """Whether the latest tokens can be taken back. A recurrent state cannot give them up."""
     on_gpu: bool
-    crowded: bool
-    """Whether a step pays for every cell up to the last one in use, whoever holds it."""
 
     def positions(self, slot: int) -> range:
         """Those that every layer still holds."""

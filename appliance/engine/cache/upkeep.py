@@ -7,8 +7,6 @@ from appliance.engine.messages import Chunk, Saved
 
 # A conversation that has rested this long goes to the disk. Its next turn would replace it.
 _REST_SECONDS = 30
-# Copying this much holds up an arriving request for some milliseconds only.
-_QUICK_COPY = 64 * 2**20
 _MOST_PREFETCHED = 256 * 2**20
 
 
@@ -39,8 +37,6 @@ class Upkeep:
         for slot in cache.idle:
             if slot.parked is None:
                 wait = slot.idle_since + _REST_SECONDS - now
-                if cache.memory.crowded and cache.memory.size(slot.number) <= _QUICK_COPY:
-                    wait = 0
                 if wait > 0:
                     waits.append(wait)
                 elif cache.park(slot):

@@ -9,8 +9,10 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.engine.native import graph, library
+from appliance.engine.native import library
 from appliance.engine.native.cores import Cores
+from appliance.engine.native.graph import Watcher
+from appliance.engine.native.mirror import Mirror, Run
 from appliance.engine.native.model import Model
 from appliance.protocol.errors import Problem
 
@@ -20,7 +22,6 @@ _KV_TYPES = {
     "q4_0": llama_cpp.GGML_TYPE_Q4_0,
 }
 _ABORTED = 2
-_PIECE_BYTES = 2**21
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 # ggml asks after every operation whether to abort. `strlen` answers from a flag of one byte,
 # without the interpreter's lock that a callback in Python would take a thousand times a step.
@@ -37,7 +38,8 @@ class Shape:
     """The most tokens of a step whose logits are wanted."""
     threads: int
     kv_type: str = "f16"
-    flash_attention: bool = True
+    mirror: int = 0
+    """The most bytes for a `Mirror`. Only for plain attention over text, on a CPU."""
     embeddings: bool = False
     on_gpu: bool = False
 
@@ -63,7 +65,6 @@ class Context:
         self.window = model.window
         self.rewinds = not model.recurrent
         self.on_gpu = shape.on_gpu
-        self.crowded = not shape.flash_attention
         self._vocabulary_size = model.vocabulary.size
         self.width: int = llama_cpp.llama_model_n_embd_out(model.pointer)
         self._memory = llama_cpp.llama_get_memory(pointer)
@@ -72,18 +73,24 @@ class Context:
         self._interruption = ctypes.create_string_buffer(2)
         # The threads of a GPU's host sleep by design, which would look like a shortage of cores.
         self._on_cores = nullcontext if shape.on_gpu else Cores(pointer, shape.threads).step
+        self._runs: list[Run] = []
         self._spare = shape.slots
-        self._piece_header = 128 * (model.layers + 1)
-        self._editor = graph.attach(pointer, self._spare) if self.crowded else None
+        self._mirror: Mirror | None = None
+        if shape.mirror:
+            self._mirror = Mirror(
+                model.layers, shape.slots, shape.cells, shape.mirror, self._excerpt
+            )
+            self._watcher = Watcher(pointer, self._spare, self._mirror.on_graph)
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)
-        if self._editor:
-            llama_cpp.llama_sampler_free(self._editor)
+        if self._mirror:
+            self._watcher.close()
 
     def add(self, slot: int, position: int, tokens: Sequence[int], outputs: int) -> int:
         """Put tokens in the next step, with output for the last few. Returns the last one's row."""
+        self._runs.append(Run(slot, position, len(tokens)))
         row = -1
         for index, token in enumerate(tokens):
             row = llama_cpp.llama_batch_ext_add_token(self._batch, slot, token)
@@ -95,18 +102,26 @@ class Context:
                 llama_cpp.llama_batch_ext_set_output_logits(self._batch, row, True)
         return row
 
-    def compute(self, interruptible: bool = False) -> bool:
-        """Returns False if it was interrupted, in which case the step has left no trace."""
+    def compute(self, interruptible: bool = False, in_turns: bool = False) -> bool:
+        """Returns False if it was interrupted, in which case the step has left no trace.
+
+        `in_turns` says that other sequences are about to get steps of their own.
+        """
         # A recurrent state is updated in place, so half a step would ruin it.
         interruptible = interruptible and self.rewinds and not self.on_gpu
         if interruptible:
             self._abort_when(_IS_SET)
+        if self._mirror:
+            self._mirror.prepare(self._runs, allowed=not interruptible and not in_turns)
         with self._on_cores():
             status: int = llama_cpp.llama_process(
                 self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
             )
             llama_cpp.llama_synchronize(self.pointer)
         llama_cpp.llama_batch_ext_clear(self._batch)
+        self._runs.clear()
+        if self._mirror:
+            self._mirror.check()
         if interruptible:
             self._abort_when(_NEVER)
         if status not in (0, _ABORTED):
@@ -133,6 +148,8 @@ class Context:
 
     def share(self, source: int, target: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if self._mirror:
+            self._mirror.share(source, target)
 
     def trim(self, slot: int, position: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, position or -1, -1))
@@ -141,52 +158,30 @@ class Context:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, partial * _PARTIAL))
 
     def save(self, slot: int, partial: bool = False) -> memoryview:
-        size = self.size(slot, partial)
-        if not self._in_pieces:
-            state = np.empty(size, np.uint8).data
-            return state[: self._write(slot, state, partial)]
-        length = self.positions(slot).stop
-        starts = range(0, length or 1, max(1, length * _PIECE_BYTES // size))
-        state, used = np.empty(size + len(starts) * self._piece_header, np.uint8).data, 0
-        for start in starts:
-            llama_cpp.llama_memory_seq_cp(
-                self._memory, slot, self._spare, start, start + starts.step
-            )
-            used += self._write(self._spare, state[used:])
-            self.trim(self._spare, 0)
-        return state[:used]
+        state = np.empty(self.size(slot, partial), np.uint8).data
+        return state[: self._write(slot, state, partial)]
 
     def load(self, slot: int, state: memoryview, partial: bool = False) -> bool:
-        if not self._in_pieces:
-            return bool(self._read(slot, state, partial))
-        self.trim(slot, 0)
-        while state and (used := self._read(self._spare, state)):
-            self.share(self._spare, slot)
-            self.trim(self._spare, 0)
-            state = state[used:]
-        if state:
-            self.trim(slot, 0)
-        return not state
+        if self._mirror:
+            self._mirror.renew(Run(slot, 0, self.cells))
+        return bool(
+            llama_cpp.llama_state_seq_set_data_ext(
+                self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
+            )
+        )
 
-    @property
-    def _in_pieces(self) -> bool:
-        """Without flash attention, llama.cpp lists every value of an answer that ran in a batch.
-
-        The list takes 25 times the memory of the state, so a state is copied a little at a time.
-        """
-        return self.crowded and self.rewinds and not self.window
+    def _excerpt(self, run: Run, state: memoryview) -> int:
+        end = run.start + run.length
+        llama_cpp.llama_memory_seq_cp(self._memory, run.slot, self._spare, run.start, end)
+        written = self._write(self._spare, state)
+        self.trim(self._spare, 0)
+        return written
 
     def _write(self, slot: int, state: memoryview, partial: bool = False) -> int:
         written: int = llama_cpp.llama_state_seq_get_data_ext(
             self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
         )
         return written
-
-    def _read(self, slot: int, state: memoryview, partial: bool = False) -> int:
-        read: int = llama_cpp.llama_state_seq_set_data_ext(
-            self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL
-        )
-        return read
 
     def _abort_when(self, test: object) -> None:
         llama_cpp.llama_set_abort_callback(self.pointer, test, self._interruption)
@@ -198,17 +193,12 @@ def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
     # A step is never split, so an interrupted or rejected one can be taken back whole.
     settings.n_batch = settings.n_ubatch = shape.batch
     settings.n_outputs_max = shape.rows
-    settings.n_seq_max = shape.slots + (not shape.flash_attention)
+    settings.n_seq_max = shape.slots + bool(shape.mirror)
     settings.n_threads = settings.n_threads_batch = shape.threads
     settings.kv_unified = True
     settings.swa_full = False
     settings.no_perf = True
     settings.type_k = settings.type_v = _KV_TYPES[shape.kv_type]
-    settings.flash_attn_type = (
-        llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
-        if shape.flash_attention
-        else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    )
     settings.embeddings = shape.embeddings
     if shape.embeddings and model.described("pooling_type") in (None, "0"):
         settings.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_MEAN

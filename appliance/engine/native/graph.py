@@ -1,13 +1,13 @@
-"""Lets attention without flash kernels reach ggml's fast matrix kernel, on a CPU.
+"""The graph of ggml operations that llama.cpp builds for a step, and a chance to change it.
 
-llama.cpp multiplies the keys by a permuted view of the queries, and ggml takes its tiled kernel
-only for a contiguous operand. A copy of the queries costs next to nothing and halves what attention
-costs in a step of several tokens. The C interface shows a graph, once built and before its memory
-is laid out, only to a sampler, so this is one: on a sequence that never runs.
+The C interface shows a graph, once built and before its memory is laid out, only to a sampler. So
+`Watcher` is one, on a sequence that never runs.
 """
 
 import ctypes
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from appliance.engine.native.library import function
 
-# More than any model has attention layers.
-_MOST_ADDED = 512
+MOST_ADDED = 1000
+"""Tensors, in one graph. llama.cpp grants a sampler no more."""
 
 
-class _Tensor(ctypes.Structure):
-    """The start of `ggml_tensor`."""
+class Tensor(ctypes.Structure):
+    """`ggml_tensor`. The innermost dimension comes first."""
 
     _fields_ = (
         ("type", c_int),
@@ -30,16 +30,72 @@ class _Tensor(ctypes.Structure):
         ("shape", c_int64 * 4),
         ("strides", c_size_t * 4),
         ("op", c_int),
-        ("op_parameters", c_int * 16),
+        ("parameters", ctypes.c_float * 16),
         ("flags", c_int),
-        ("left", c_void_p),
-        ("right", c_void_p),
+        ("sources", c_void_p * 10),
+        ("viewed", c_void_p),
+        ("view_offset", c_size_t),
+        ("data", c_void_p),
+        ("name", ctypes.c_char * 64),
     )
 
 
 _AnyLength = ctypes.c_char * 2**48
 _Init = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
 _Apply = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, ctypes.POINTER(c_void_p))
+_TYPES = {"f": llama_cpp.GGML_TYPE_F32, "e": llama_cpp.GGML_TYPE_F16, "i": llama_cpp.GGML_TYPE_I32}
+
+_node_count = function("ggml_graph_n_nodes", c_int, c_void_p)
+_nodes = function("ggml_graph_nodes", c_void_p, c_void_p)
+_append = function("ggml_build_forward_expand", None, c_void_p, c_void_p)
+_new = function("ggml_new_tensor_1d", c_void_p, c_void_p, c_int, c_int64)
+
+
+@cache
+def operation(name: str) -> int:
+    name_of = function("ggml_op_name", c_char_p, c_int)
+    return next(op for op in count() if name_of(op) == name.encode())
+
+
+class Graph:
+    """Tensors are their addresses. New ones are made in `arena`."""
+
+    def __init__(self, arena: int, pointer: int) -> None:
+        self.arena = arena
+        self._pointer = pointer
+        self._built = self._order().copy()
+        self._places: list[int] = []
+
+    def find(self, name: str) -> dict[int, int]:
+        """The nodes of one operation, by their places in llama.cpp's order."""
+        # Read all at once: a loop over a graph would cost a tenth of a small model's step.
+        first = int(self._built.min())
+        indices = (self._built - first + Tensor.op.offset) // Tensor.op.size
+        ops = _array(first, int(indices.max()) + 1, np.int32)[indices]
+        places = np.flatnonzero(ops == operation(name))
+        return dict(zip(places.tolist(), self._built[places].tolist(), strict=True))
+
+    def over(self, array: NDArray[Any], buffer: int) -> int:
+        """A flat tensor in the array's memory. Any `buffer` of the CPU's marks it as the CPU's."""
+        address: int = _new(self.arena, _TYPES[array.dtype.char], array.size)
+        tensor = Tensor.from_address(address)
+        tensor.data, tensor.buffer = array.ctypes.data, buffer
+        return address
+
+    def insert(self, place: int, *tensors: int) -> None:
+        """Compute these, and the new ones that they need, before the node that had this place."""
+        for tensor in tensors:
+            _append(self._pointer, tensor)
+        self._places += [place] * (
+            _node_count(self._pointer) - len(self._built) - len(self._places)
+        )
+
+    def finish(self) -> None:
+        order = self._order()
+        order[:] = np.insert(self._built, self._places, order[len(self._built) :])
+
+    def _order(self) -> NDArray[np.intp]:
+        return _array(_nodes(self._pointer), _node_count(self._pointer), np.intp)
 
 
 class _Sampler(ctypes.Structure):
@@ -54,60 +110,37 @@ class _Sampler(ctypes.Structure):
     )
 
 
-_op_name = function("ggml_op_name", c_char_p, c_int)
-_MUL_MAT = next(op for op in count() if _op_name(op) == b"MUL_MAT")
-_PERMUTE = next(op for op in count() if _op_name(op) == b"PERMUTE")
-_node_count = function("ggml_graph_n_nodes", c_int, c_void_p)
-_nodes = function("ggml_graph_nodes", c_void_p, c_void_p)
-_append = function("ggml_build_forward_expand", None, c_void_p, c_void_p)
-_contiguous = function("ggml_cont", c_void_p, c_void_p, c_void_p)
+class Watcher:
+    """Calls `on_graph` whenever llama.cpp builds one. Close it after the context."""
 
+    def __init__(
+        self, context: llama_cpp.llama_context_p, slot: int, on_graph: Callable[[Graph], None]
+    ) -> None:
+        self._on_graph = on_graph
+        self._sampler = _Sampler(
+            backend_init=_Init(lambda *_: 1), backend_apply=_Apply(self._apply)
+        )
+        interface = ctypes.cast(
+            ctypes.byref(self._sampler), ctypes.POINTER(llama_cpp.llama_sampler_i)
+        )
+        settings = llama_cpp.llama_sampler_chain_default_params()
+        self._chain = llama_cpp.llama_sampler_chain_init(settings)
+        llama_cpp.llama_sampler_chain_add(
+            self._chain, llama_cpp.llama_sampler_init(interface, None)
+        )
+        llama_cpp.llama_set_sampler(context, slot, self._chain)
 
-def attach(context: llama_cpp.llama_context_p, unused_slot: int) -> Any:
-    """Returns a sampler, to be freed after the context."""
-    chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-    interface = ctypes.cast(ctypes.byref(_SAMPLER), ctypes.POINTER(llama_cpp.llama_sampler_i))
-    llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init(interface, None))
-    llama_cpp.llama_set_sampler(context, unused_slot, chain)
-    return chain
+    def close(self) -> None:
+        llama_cpp.llama_sampler_free(self._chain)
 
-
-def _on_graph(sampler: int, arena: int, graph: int, outputs: Any) -> None:
-    logits, outputs[0] = outputs[0], None  # It asks for nothing to be computed.
-    if _node_count(graph):
-        _copy_queries(arena, graph)
-    else:  # A trial, from which llama.cpp learns how much room to leave in every graph.
-        for _ in range(_MOST_ADDED):
-            _contiguous(arena, logits)
-
-
-def _copy_queries(arena: int, graph: int) -> None:
-    nodes = _array(_nodes(graph), _node_count(graph), np.intp).copy()
-    products = np.flatnonzero(_field(nodes, _Tensor.op, np.int32) == _MUL_MAT)
-    if not len(products):
-        return
-    operands = _field(nodes[products], _Tensor.right, np.intp)
-    places = products[_field(operands, _Tensor.op, np.int32) == _PERMUTE][:_MOST_ADDED]
-    copies = []
-    for address in nodes[places].tolist():
-        product = _Tensor.from_address(address)
-        product.right = _contiguous(arena, product.right)
-        _append(graph, product.right)
-        copies.append(product.right)
-    # Nodes are computed in order, so each copy moves from the end to just before its product.
-    _array(_nodes(graph), _node_count(graph), np.intp)[:] = np.insert(nodes, places, copies)
-
-
-def _field(tensors: NDArray[Any], field: Any, kind: type[np.generic]) -> NDArray[Any]:
-    """Of many tensors at once: a loop over a graph would cost a tenth of a small model's step."""
-    first = int(tensors.min())
-    indices = (tensors - first + field.offset) // field.size
-    values: NDArray[Any] = _array(first, int(indices.max()) + 1, kind)[indices]
-    return values
+    def _apply(self, sampler: int, arena: int, pointer: int, outputs: Any) -> None:
+        outputs[0] = None  # It asks for nothing to be computed.
+        if _node_count(pointer):
+            self._on_graph(Graph(arena, pointer))
+        else:  # A trial, from which llama.cpp learns how much room to leave in every graph.
+            for _ in range(MOST_ADDED):
+                _new(arena, llama_cpp.GGML_TYPE_F32, 1)
 
 
 def _array(address: int, length: int, kind: type[np.generic]) -> NDArray[Any]:
     return np.frombuffer(memoryview(_AnyLength.from_address(address)), kind, length)
-
-
-_SAMPLER = _Sampler(backend_init=_Init(lambda *_: True), backend_apply=_Apply(_on_graph))

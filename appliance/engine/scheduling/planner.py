@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from appliance.engine.cache.memory import PADDING
 from appliance.engine.scheduling.costs import Costs
 from appliance.engine.scheduling.drafts import Drafter
 from appliance.engine.sequence import Sequence, Span
@@ -49,6 +48,8 @@ class Step:
     """If set, the only piece is this image."""
     interruptible: bool = False
     """Whether an arrival or a cancellation may cut it short, and so waste it."""
+    in_turns: bool = False
+    """Whether it serves one answer while the others wait for their turn."""
 
     @property
     def size(self) -> int:
@@ -63,12 +64,16 @@ class _Turns:
 
 
 class Planner:
-    def __init__(self, costs: Costs, batch: int, rows: int, drafts: bool) -> None:
-        """`batch` is the most tokens in a step, and `rows` the most in a step of answers."""
+    def __init__(self, costs: Costs, batch: int, rows: int, drafts: bool, turns: bool) -> None:
+        """`batch` is the most tokens in a step, and `rows` the most in a step of answers.
+
+        Without `turns`, answers always share their steps.
+        """
         self._costs = costs
         self._batch = batch
         self._rows = rows
         self._drafts = drafts
+        self._may_take_turns = turns
         self._turns: dict[Sequence, _Turns] = {}
         self._read_at: dict[str, int] = {}
         self._clock = 0
@@ -90,7 +95,7 @@ class Planner:
             reads = each.computed < each.prompt_length or each.pending > _LONGEST_RUN
             (readers if reads else writers).append(each)
         if readers:
-            step = self._read(readers, writers, depth)
+            step = self._read(readers, writers)
             first = step.pieces[0]
             if not writers or self._answers_credit <= 0 or first.count == first.sequence.pending:
                 return step
@@ -128,7 +133,7 @@ class Planner:
         oldest = next(each for each in readers if each.owner == shortest.owner)
         return oldest if self._turns[oldest].overtaken >= _MOST_OVERTAKEN else shortest
 
-    def _read(self, readers: list[Sequence], writers: list[Sequence], depth: int) -> Step:
+    def _read(self, readers: list[Sequence], writers: list[Sequence]) -> Step:
         first = self._next_reader(readers)
         image = first.image_ahead()
         if image and image.start == first.computed:
@@ -140,8 +145,6 @@ class Planner:
         size = min(units * _CHUNK_UNIT + len(riders), self._batch)
         distance = _distance(first)
         room = size - len(riders)
-        if not writers and room - (over := (depth + room) % PADDING) >= _CHUNK_UNIT:
-            room -= over  # Just past a multiple, it would pay for cells that are still empty.
         if distance <= min(room + _CHUNK_UNIT // 2, self._batch - len(riders)):
             room = max(room, distance)  # A small remainder would cost a step of its own.
         pieces = [Piece(first, min(room, distance))]
@@ -158,7 +161,7 @@ class Planner:
         """All of them in one step, or one at a time: whichever gives more tokens a second."""
         drafts = {writer: self._draft(writer, spare) for writer in writers}
         together, tokens, seconds = self._best(drafts, spare, depth)
-        if len(writers) == 1:
+        if len(writers) == 1 or not self._may_take_turns:
             return together
         alone = {each: self._best({each: drafts[each]}, spare, depth) for each in writers}
         tokens_alone = sum(option[1] for option in alone.values())
@@ -166,10 +169,10 @@ class Planner:
         if tokens / seconds >= tokens_alone / seconds_alone:
             return together
         by_last_step = sorted(writers, key=lambda each: self._turns[each].served_at)
-        if self._turn_left > 0:
-            return alone[by_last_step[-1]][0]
-        self._turn_left = _TURN_SECONDS / len(writers)
-        return alone[by_last_step[0]][0]
+        writer = by_last_step[-1]
+        if self._turn_left <= 0:
+            writer, self._turn_left = by_last_step[0], _TURN_SECONDS / len(writers)
+        return Step(alone[writer][0].pieces, in_turns=True)
 
     def _draft(self, writer: Sequence, spare: int) -> list[tuple[int, float]]:
         drafter = self._turns[writer].drafter

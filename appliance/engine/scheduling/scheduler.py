@@ -77,7 +77,6 @@ class Scheduler:
             self._preempt(self._greediest()[0])
         if not self._cache.busy:
             return None
-        self._cache.tidy()
         step = self._planner.plan(self.running, spare, self._depth())
         self._cache.make_room(step.size)
         return step
@@ -163,6 +162,4 @@ class Scheduler:
         return self._cache.memory.cells - self._cache.busy_cells - pending
 
     def _depth(self) -> int:
-        if self._cache.memory.crowded:
-            return self._cache.extent
         return max(sequence.computed for sequence in self._cache.busy)

@@ -64,11 +64,12 @@ class Result:
 
 
 class Rig:
-    def __init__(self, model, cells=512, slots=4, parking=2**24, drafts=True, flash=False):
+    def __init__(self, model, cells=512, slots=4, parking=2**24, drafts=True, mirror=0):
         self.model = model
-        self.context = Context(model, Shape(cells, slots, 128, 64, 1, flash_attention=flash))
-        self.plain = Context(model, Shape(cells, 1, cells, cells, 1, flash_attention=False))
-        planner = Planner(FlatCosts(), self.context.batch, 64, drafts and self.context.rewinds)
+        self.context = Context(model, Shape(cells, slots, 128, 64, 1, mirror=mirror))
+        self.plain = Context(model, Shape(cells, 1, cells, cells, 1))
+        drafts = drafts and self.context.rewinds
+        planner = Planner(FlatCosts(), self.context.batch, 64, drafts, turns=True)
         self.prompter = Prompter(model.vocabulary, TEMPLATE)
         reader = Reader(model.vocabulary, TEMPLATE, native_tools=False)
         defaults = default_sampling(model.metadata)

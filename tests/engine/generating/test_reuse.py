@@ -10,7 +10,6 @@ import pytest
 from appliance.engine import messages
 from appliance.engine.cache import live
 from appliance.engine.cache.contents import TAIL
-from appliance.engine.native import context
 from appliance.engine.prompt import ImageSpan, Prompt
 from tests.engine.generating.rig import ROUNDING, prose
 from tests.support.tiny_models import FIRST_LETTER, WIDTH
@@ -85,9 +84,10 @@ def test_a_repeated_request_gives_the_same_numbers_to_the_last_bit(rig, kind):
 
 
 @KINDS
-@pytest.mark.parametrize(("parking", "flash"), [(0, True), (2**18, False), (2**24, False)])
-def test_a_crowded_cache_changes_no_answer(rig, kind, parking, flash):
-    engine, chance = rig(kind, parking=parking, flash=flash), random.Random(parking)
+@pytest.mark.parametrize("parking", [0, 2**18, 2**24])
+def test_a_crowded_cache_changes_no_answer(rig, kind, parking):
+    mirror = parking if kind == "llama" else 0
+    engine, chance = rig(kind, parking=parking, mirror=mirror), random.Random(parking)
     texts, results = [prose(1, 200), prose(2, 60)], []
     for number in range(18):
         earlier = chance.choice(texts)[: chance.choice([30, 120, 300, 300])]
@@ -167,7 +167,6 @@ def square_image(start, side, encoded):
 
 
 def test_an_image_with_positions_in_two_dimensions_is_encoded_once(rig, monkeypatch):
-    monkeypatch.setattr(context, "_PIECE_BYTES", 2**12)
     engine, encoded = rig("qwen2vl", slots=1), []
 
     def build(request, *arguments):
@@ -196,8 +195,7 @@ def test_a_resumed_answer_that_equals_another_prompt_computes_its_own_logits(rig
     assert rest.ending.output_tokens == 8
 
 
-def test_answers_that_ran_in_a_batch_are_parked_in_pieces_and_come_back_whole(rig, monkeypatch):
-    monkeypatch.setattr(context, "_PIECE_BYTES", 2**13)
+def test_answers_that_ran_in_a_batch_are_parked_and_come_back_whole(rig):
     engine = rig(slots=2, drafts=False)
     first, _ = (engine.submit(prose(seed, 50), 60) for seed in (1, 2))
     engine.run()

@@ -21,8 +21,8 @@ class SimulatedMemory:
 
     window, rewinds, on_gpu = 0, True, False
 
-    def __init__(self, cells, slots, crowded):
-        self.cells, self.slots, self.crowded = cells, slots, crowded
+    def __init__(self, cells, slots):
+        self.cells, self.slots = cells, slots
         self.held = defaultdict(list)
 
     def tokens(self, slot):
@@ -61,10 +61,10 @@ def batching_pays(size):
 
 
 class Simulation:
-    def __init__(self, cells=4096, slots=8, parking=10**6, crowded=True, seconds=batching_pays):
-        self.memory = SimulatedMemory(cells, slots, crowded)
+    def __init__(self, cells=4096, slots=8, parking=10**6, seconds=batching_pays, turns=True):
+        self.memory = SimulatedMemory(cells, slots)
         self.cache = Cache(self.memory, Archive(send=None), parking)
-        self.planner = Planner(Costs(seconds(1)), batch=256, rows=64, drafts=True)
+        self.planner = Planner(Costs(seconds(1)), batch=256, rows=64, drafts=True, turns=turns)
         self.scheduler = Scheduler(self.cache, self.planner)
         self.seconds = seconds
         self.next_token = len  # Of the tokens so far. It never repeats, so nothing is drafted.

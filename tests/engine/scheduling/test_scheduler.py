@@ -18,11 +18,9 @@ ARRIVALS = st.lists(
 )
 
 
-@given(
-    ARRIVALS, st.sampled_from([200, 400, 2000]), st.integers(1, 5), st.integers(0, 4), st.booleans()
-)
-def test_every_request_ends_and_the_cache_never_overflows(arrivals, cells, slots, room, crowded):
-    box = Simulation(cells, slots, parking=room * 2000, crowded=crowded)
+@given(ARRIVALS, st.sampled_from([200, 400, 2000]), st.integers(1, 5), st.integers(0, 4))
+def test_every_request_ends_and_the_cache_never_overflows(arrivals, cells, slots, room):
+    box = Simulation(cells, slots, parking=room * 2000)
     box.next_token = lambda tokens: len(tokens) % 7 + len(tokens) // 20
     expected = []
     for number, (owner, document, shared, own, answer, steps, event) in enumerate(arrivals):
@@ -193,15 +191,3 @@ def test_a_step_is_not_interrupted_twice_in_a_row():
     box.planner.note_interruption()
     assert not box.step().interruptible
     assert box.step().interruptible
-
-
-def test_a_chat_stops_paying_for_the_cells_of_a_prompt_that_has_ended():
-    box = Simulation()
-    long = box.add(text(1, 2000), answer=5)
-    box.add(text(2, 20), answer=200)
-    while long not in box.finished:
-        box.step()
-    assert box.cache.extent > 2000
-    for _ in range(40):
-        box.step()
-    assert box.cache.extent < 256

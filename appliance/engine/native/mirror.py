@@ -1,0 +1,198 @@
+"""A second copy of the cells that small steps attend to, laid out for ggml's matrix kernel.
+
+On a CPU, flash attention takes the cells one by one unless a step has 64 tokens. Deep in a
+conversation that is most of the step, and two products of matrices take a third of the time. They
+need the values transposed, which would slow prompts and unrelated chats if the KV cache itself were
+so. Hence a copy: the KV cache stays complete, and the mirror can be dropped at any time.
+"""
+
+import mmap
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from appliance.engine.native import attention
+from appliance.engine.native.attention import Geometry, Operands
+from appliance.engine.native.graph import Graph, Tensor
+
+_TILED_FLASH = 64
+_LEAST_DEPTH = 192  # Nearer the start, the extra operations cost what they save.
+_PADDING = 32
+_FIRST_BYTES = 2**26
+_COPIED_BYTES = 2**22
+_HEADERS_BYTES, _CELL_RECORD_BYTES = 2**12, 64  # Of a saved state, at most.
+_SCORES_BYTES = 2**25
+SCRATCH_BYTES = _COPIED_BYTES + _SCORES_BYTES
+
+
+class Run(NamedTuple):
+    """Tokens of a step that follow each other in one sequence."""
+
+    slot: int
+    start: int
+    length: int
+
+
+class Mirror:
+    def __init__(
+        self,
+        layers: int,
+        slots: int,
+        cells: int,
+        budget: int,
+        read: Callable[[Run, memoryview], int],
+    ) -> None:
+        """`read` saves the state of a run into a buffer, and returns its size."""
+        self._layers, self._budget, self._read = layers, budget, read
+        self._geometry: Geometry | None = None
+        self._surveyed = False
+        # Each cell gets a serial number, which it keeps when slots share it.
+        self._serials = np.zeros((slots, cells), np.int64)
+        self._next_serial = 1
+        # What each column of the mirror holds. A slot's columns come in order of position.
+        self._held = self._positions = np.zeros(0, np.int64)
+        self._keys = self._values = np.zeros((0, 0, 0, 0), np.float16)
+        self._copied = np.empty(_COPIED_BYTES // 2, np.int16)
+        self._scores = np.frombuffer(mmap.mmap(-1, _SCORES_BYTES, mmap.MAP_PRIVATE), np.float32)
+        self._wanted: Operands | None = None
+        self._built: Operands | None = None
+        self._graph_mask: Tensor | None = None
+
+    def share(self, source: int, target: int) -> None:
+        self._serials[target] = self._serials[source]
+
+    def renew(self, run: Run) -> None:
+        """These positions get other contents."""
+        first, self._next_serial = self._next_serial, self._next_serial + run.length
+        self._serials[run.slot, run.start :][: run.length] = np.arange(first, self._next_serial)
+
+    def prepare(self, runs: list[Run], allowed: bool) -> None:
+        """Call it before every step. One that uses the mirror must not be interrupted."""
+        for run in runs:
+            self.renew(run)
+        geometry = self._geometry
+        columns = self._columns_if_worthwhile(geometry, runs) if geometry and allowed else 0
+        self._wanted = self._operands(geometry, runs, columns) if geometry and columns else None
+        if self._wanted is not self._built and self._graph_mask:
+            self._graph_mask.shape[0] = 0  # llama.cpp reuses no graph whose mask does not fit.
+
+    def on_graph(self, graph: Graph) -> None:
+        if not self._surveyed:
+            self._geometry, self._surveyed = attention.survey(graph, self._layers), True
+            if self._geometry:  # Now, while the model loads: fresh memory is slow to come.
+                self._grow(self._geometry, _FIRST_BYTES // self._geometry.cell_bytes)
+        if self._geometry:
+            self._graph_mask = attention.mask_of(graph)
+            if self._wanted:
+                attention.rewrite(graph, self._geometry, self._wanted)
+            self._built = self._wanted
+
+    def check(self) -> None:
+        """Call it after every step: ctypes swallows what `on_graph` raises."""
+        if self._built is not self._wanted:
+            raise RuntimeError("a step ran on another graph than was prepared")
+
+    def _columns_if_worthwhile(self, geometry: Geometry, runs: list[Run]) -> int:
+        """Every token pays for every column, so sequences must have half of them in common."""
+        tokens = sum(run.length for run in runs)
+        deepest = max(runs, key=lambda run: run.start)
+        if tokens >= _TILED_FLASH or deepest.start < _LEAST_DEPTH:
+            return 0
+        columns = deepest.start + tokens
+        for slot, start, _ in runs:
+            if slot != deepest.slot:
+                own = self._serials[slot, :start] != self._serials[deepest.slot, :start]
+                columns += int(np.count_nonzero(own))
+        attended = sum(run.length * (run.start + run.length) for run in runs)
+        fits = columns <= self._most_columns(geometry) and _padded(
+            columns
+        ) * tokens * geometry.heads <= len(self._scores)
+        return columns if fits and 2 * attended >= tokens * columns else 0
+
+    def _operands(self, geometry: Geometry, runs: list[Run], most_columns: int) -> Operands:
+        if most_columns > self._values.shape[-1]:
+            self._grow(geometry, most_columns + most_columns // 2)
+        seen = self._seen_by(runs)
+        if not (needed := seen.any(axis=0)).all():
+            kept = needed.argmin()
+            self._held, self._positions = self._held[:kept], self._positions[:kept]
+        for run in runs:
+            present = int(np.count_nonzero(self._seen_by([run])))
+            stride = (_COPIED_BYTES - _HEADERS_BYTES) // (geometry.cell_bytes + _CELL_RECORD_BYTES)
+            for start in range(present, run.start, stride):
+                self._copy(geometry, Run(run.slot, start, min(stride, run.start - start)))
+        seen, first = self._seen_by(runs), len(self._held)
+        for run in runs:
+            self._hold(run)
+        tokens = len(self._held) - first
+        shape = (tokens if tokens > 1 else geometry.heads, _padded(len(self._held)))
+        operands = self._built
+        if not (
+            operands
+            and operands.keys is self._keys
+            and (len(operands.columns), operands.mask.shape) == (tokens, shape)
+        ):
+            columns, mask = np.empty(tokens, np.int32), np.empty(shape, np.float32)
+            operands = Operands(self._keys, self._values, columns, mask, self._scores)
+        operands.columns[:] = range(first, first + tokens)
+        _write_mask(operands.mask, runs, seen)
+        return operands
+
+    def _seen_by(self, runs: list[Run]) -> NDArray[np.bool_]:
+        """For each run, the columns that hold a cell from before its start."""
+        held, positions = self._held, self._positions
+        return np.array(
+            [(self._serials[run.slot][positions] == held) & (positions < run.start) for run in runs]
+        )
+
+    def _hold(self, run: Run) -> None:
+        positions = np.arange(run.start, run.start + run.length)
+        self._held = np.concatenate((self._held, self._serials[run.slot][positions]))
+        self._positions = np.concatenate((self._positions, positions))
+
+    def _most_columns(self, geometry: Geometry) -> int:
+        return self._budget // geometry.cell_bytes // _PADDING * _PADDING
+
+    def _grow(self, geometry: Geometry, columns: int) -> None:
+        capacity = min(_padded(columns), self._most_columns(geometry))
+        heads = (geometry.layers, geometry.kv_heads)
+        self._built = self._wanted = None
+        self._held = self._positions = self._held[:0]
+        self._keys = np.zeros((*heads, capacity, geometry.width), np.float16)
+        self._values = np.zeros((*heads, geometry.width, capacity), np.float16)
+        for array in (self._keys, self._values):  # Only now that the old ones are freed.
+            array.fill(0)
+
+    def _copy(self, geometry: Geometry, run: Run) -> None:
+        """A state is 16 bytes, a record for each cell that begins with its position, 16 bytes, and
+        then the keys of each layer and the values of each, all with 12 bytes before them."""
+        state = self._copied[: self._read(run, self._copied.view(np.uint8).data) // 2]
+        halves = 2 * geometry.layers * (6 + run.length * geometry.kv_heads * geometry.width)
+        positions = state[8 : -halves - 8].view(np.int32).reshape(run.length, -1)[:, 0]
+        cells = state[-halves:].reshape(2, geometry.layers, -1)[..., 6:].view(np.float16)
+        cells = cells.reshape(2, geometry.layers, run.length, geometry.kv_heads, geometry.width)
+        if (np.diff(positions) < 0).any():
+            cells = cells[:, :, positions.argsort()]
+        columns = slice(len(self._held), len(self._held) + run.length)
+        self._keys[:, :, columns] = cells[0].transpose(0, 2, 1, 3)
+        self._values[..., columns] = cells[1].transpose(0, 2, 3, 1)
+        self._hold(run)
+
+
+def _write_mask(mask: NDArray[np.float32], runs: list[Run], seen: NDArray[np.bool_]) -> None:
+    """A token sees its sequence's earlier cells, and its own run up to itself."""
+    mask.fill(-np.inf)
+    row, first = 0, seen.shape[1]
+    for run, columns in zip(runs, seen, strict=True):
+        mask[row : row + run.length, :first] = np.where(columns, 0, -np.inf)
+        for token in range(row, row + run.length):
+            mask[token, first + row : first + token + 1] = 0
+        row += run.length
+    mask[row:] = mask[0]
+
+
+def _padded(columns: int) -> int:
+    """A graph serves this many, so it is not built anew for every token."""
+    return -(-columns // _PADDING) * _PADDING

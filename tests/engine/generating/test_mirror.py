@@ -1,0 +1,131 @@
+"""The mirror changes which kernels run, and not what they compute."""
+
+import random
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from appliance.engine.native import attention, mirror
+from appliance.engine.native.context import Context, Shape
+from appliance.engine.native.model import Model
+from tests.engine.generating.rig import ROUNDING, prose
+from tests.support.tiny_models import FIRST_LETTER, VOCABULARY, write_tiny_model
+
+SLOTS, CELLS = 4, 2048
+
+
+@pytest.fixture
+def mirrored(monkeypatch):
+    """The tokens of each step for which a graph was rewritten."""
+    rewrite, sizes = attention.rewrite, []
+
+    def noting(graph, geometry, operands):
+        sizes.append(len(operands.columns))
+        rewrite(graph, geometry, operands)
+
+    monkeypatch.setattr(attention, "rewrite", noting)
+    return sizes
+
+
+class Twins:
+    """Whatever is done is done to a context with a mirror and to one without."""
+
+    def __init__(self, model, budget=2**24):
+        self.contexts = [
+            Context(model, Shape(CELLS, SLOTS, 512, 64, 1, mirror=size)) for size in (budget, 0)
+        ]
+        self.chance = random.Random(1)
+
+    def close(self):
+        self.both(Context.close)
+
+    def both(self, action):
+        return [action(context) for context in self.contexts]
+
+    def length(self, slot):
+        return self.contexts[1].positions(slot).stop
+
+    def step(self, counts):
+        """Returns how far the logits of the two lie apart."""
+        rows = []
+        for slot, count in counts.items():
+            tokens = self.chance.choices(range(FIRST_LETTER, VOCABULARY), k=count)
+            start, outputs = self.length(slot), min(count, 8)
+            last, _ = [each.add(slot, start, tokens, outputs) for each in self.contexts]
+            rows += range(last - outputs + 1, last + 1)
+        self.both(Context.compute)
+        with_it, without = self.both(lambda context: np.array([*map(context.logits, rows)]))
+        return np.abs(with_it - without).max()
+
+
+def disturb(twins, chance):
+    """Rewind a sequence, branch it, or park it and bring it back into other cells."""
+    source, target = chance.sample(range(SLOTS), 2)
+    keep = min(max(twins.length(source) - chance.choice([1, 5, 40]), 0), 350)
+    match chance.randrange(3):
+        case 1:
+            twins.both(lambda context: (context.trim(target, 0), context.share(source, target)))
+        case 2:
+            twins.both(lambda context: context.load(target, context.save(source)))
+        case _:
+            target = source
+    twins.both(lambda context: context.trim(target, keep))
+
+
+@pytest.mark.parametrize("heads", [(2, 2), (4, 2), (4, 1)])
+def test_logits_stay_the_same_whatever_befalls_the_sequences(
+    tmp_path, monkeypatch, mirrored, heads
+):
+    # So that the mirror has to grow, and is filled in several pieces.
+    monkeypatch.setattr(mirror, "_FIRST_BYTES", 2**14)
+    monkeypatch.setattr(mirror, "_COPIED_BYTES", 2**15)
+    chance = random.Random(str(heads))
+    with (
+        Model(write_tiny_model(tmp_path / "model", heads=heads)) as model,
+        closing(Twins(model)) as twins,
+    ):
+        for slot in range(SLOTS):
+            twins.step({slot: 260})
+        for _ in range(60):
+            disturb(twins, chance)
+            slots = chance.sample(range(SLOTS), chance.choice([1, 1, 2, 3]))
+            for _ in range(2):
+                assert twins.step({slot: chance.choice([1, 1, 3, 17]) for slot in slots}) < ROUNDING
+    assert len(mirrored) > 40
+    assert {1, 2, 3, 17, 18} <= set(mirrored)
+
+
+@pytest.mark.parametrize(("kind", "used"), [("qwen3moe", True), ("qwen2vl", True), ("lfm2", False)])
+def test_only_plain_attention_in_every_layer_is_mirrored(tiny, mirrored, kind, used):
+    with closing(Twins(tiny(kind))) as twins:
+        assert max(twins.step({0: count}) for count in (300, 5, 1, 1)) < ROUNDING
+    assert mirrored == ([5, 1] if used else [])
+
+
+def test_it_is_left_out_where_it_would_not_pay_or_not_fit(tiny, mirrored):
+    with closing(Twins(tiny("llama"), budget=400 * 512)) as twins:
+        for counts in ({0: 100}, {0: 1}, {0: 150}, {1: 250}, {2: 250}, {0: 1, 1: 1, 2: 1}, {1: 64}):
+            twins.step(counts)
+        assert not mirrored
+        twins.step({0: 2})
+        twins.step({0: 200})
+        twins.step({0: 3})
+    assert mirrored == [2]
+
+
+def test_a_repeated_request_gives_the_same_numbers_to_the_last_bit(rig, mirrored):
+    engine = rig(mirror=2**24, drafts=False)
+    first = engine.ask(prose(1, 200), 40, temperature=1)
+    engine.ask(prose(2, 210), 3)
+    assert engine.ask(prose(1, 200), 40, temperature=1).logprobs == first.logprobs
+    assert mirrored
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_graph_that_could_not_be_rewritten_fails_its_step(tiny, monkeypatch):
+    monkeypatch.setattr(attention, "rewrite", None)
+    with closing(Twins(tiny("llama"))) as twins:
+        twins.step({0: 300})
+        with pytest.raises(RuntimeError, match="another graph"):
+            twins.step({0: 1})
