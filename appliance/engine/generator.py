@@ -18,7 +18,7 @@ from appliance.engine.scheduling.scheduler import Scheduler
 from appliance.engine.sequence import Sequence
 
 # Each sending wakes the gateway and a client, which take a core from the step on a small box.
-_SENDING_INTERVAL = 0.04
+_SENDING_INTERVAL, _INTERVAL_AN_ANSWER, _LONGEST_INTERVAL = 0.04, 0.015, 0.1
 
 
 class Generator:
@@ -153,9 +153,10 @@ class Generator:
         self._scheduler.remove(generation.sequence)
 
     def _flush_if_due(self) -> None:
+        interval = _SENDING_INTERVAL + _INTERVAL_AN_ANSWER * (len(self._cache.busy) - 1)
         if (
             self._ended
-            or time.monotonic() - self._sent_at >= _SENDING_INTERVAL
+            or time.monotonic() - self._sent_at >= min(interval, _LONGEST_INTERVAL)
             or any(self._generations[sequence].has_first_words for sequence in self._cache.busy)
         ):
             self._flush()

@@ -26,8 +26,8 @@ _METADATA_NAMES = {
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
 }
-# Most of the time the likeliest tokens lie within this of the best, and the rest need no sorting.
-_LIKELY_RANGE = 10
+_LEAST_GROUPS = 2048
+_LEAST_FLOAT = np.finfo(np.float32).min
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
@@ -108,7 +108,7 @@ class Sampler:
 
     def _candidates(self, logits: Logits, best: float) -> tuple[Ids, NDArray[np.float64]]:
         """The tokens that pass the filters, and their logits less the best one."""
-        ids = _likeliest(logits, self._top_k or len(logits), best)
+        ids = _likeliest(logits, self._top_k or len(logits))
         scores = logits[ids].astype(np.float64) - best
         if self._typical_p < 1:
             chances = _softmax(scores)
@@ -127,19 +127,20 @@ def log_probabilities(logits: Logits, top: int) -> tuple[Logits, Ids]:
     shifted = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     np.maximum(shifted, _LEAST_LOGPROB, out=shifted)
-    return shifted, _likeliest(shifted, top, float(shifted.max())) if top else np.array([], np.intp)
+    return shifted, _likeliest(shifted, top) if top else np.array([], np.intp)
 
 
-def _likeliest(logits: Logits, count: int, best: float) -> Ids:
+def _likeliest(logits: Logits, count: int) -> Ids:
     """At most `count` of the possible tokens, the likeliest first."""
-    ids = np.flatnonzero(logits >= best - _LIKELY_RANGE)
-    if len(ids) < count:
-        ids = np.flatnonzero(logits >= best - 2 * _LIKELY_RANGE)
-    if len(ids) < count:
-        ids = np.flatnonzero(logits > -np.inf)
-    if len(ids) > count:
-        ids = ids[logits[ids].argpartition(-count)[-count:]]
-    return ids[(-logits[ids]).argsort()]
+    least = _LEAST_FLOAT
+    groups = max(_LEAST_GROUPS, 2 * count)
+    if groups <= len(logits):
+        # The best of that many groups reach this, and few others do, so few need sorting.
+        bests = logits[: len(logits) - len(logits) % groups].reshape(-1, groups).max(axis=0)
+        bests.partition(-count)
+        least = max(least, bests[-count])
+    (ids,) = (logits >= least).nonzero()
+    return ids[(-logits[ids]).argsort()[:count]]
 
 
 def _softmax(scores: NDArray[np.float64]) -> NDArray[np.float64]:

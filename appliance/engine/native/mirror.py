@@ -114,16 +114,8 @@ class Mirror:
     def _operands(self, geometry: Geometry, runs: list[Run], most_columns: int) -> Operands:
         if most_columns > self._values.shape[-1]:
             self._grow(geometry, most_columns + most_columns // 2)
-        seen = self._seen_by(runs)
-        if not (needed := seen.any(axis=0)).all():
-            kept = needed.argmin()
-            self._held, self._positions = self._held[:kept], self._positions[:kept]
-        for run in runs:
-            present = int(np.count_nonzero(self._seen_by([run])))
-            stride = (_COPIED_BYTES - _HEADERS_BYTES) // (geometry.cell_bytes + _CELL_RECORD_BYTES)
-            for start in range(present, run.start, stride):
-                self._copy(geometry, Run(run.slot, start, min(stride, run.start - start)))
-        seen, first = self._seen_by(runs), len(self._held)
+        seen = self._catch_up(geometry, runs)
+        first = len(self._held)
         for run in runs:
             self._hold(run)
         tokens = len(self._held) - first
@@ -139,6 +131,21 @@ class Mirror:
         operands.columns[:] = range(first, first + tokens)
         _write_mask(operands.mask, runs, seen)
         return operands
+
+    def _catch_up(self, geometry: Geometry, runs: list[Run]) -> NDArray[np.bool_]:
+        """Hold the cells from before these runs, and no others. Returns `_seen_by` them."""
+        seen = self._seen_by(runs)
+        if not (needed := seen.any(axis=0)).all():
+            kept = needed.argmin()
+            self._held, self._positions = self._held[:kept], self._positions[:kept]
+            seen = seen[:, :kept]
+        if np.count_nonzero(seen) == sum(run.start for run in runs):
+            return seen
+        stride = (_COPIED_BYTES - _HEADERS_BYTES) // (geometry.cell_bytes + _CELL_RECORD_BYTES)
+        for run in runs:
+            for start in range(np.count_nonzero(self._seen_by([run])), run.start, stride):
+                self._copy(geometry, Run(run.slot, start, min(stride, run.start - start)))
+        return self._seen_by(runs)
 
     def _seen_by(self, runs: list[Run]) -> NDArray[np.bool_]:
         """For each run, the columns that hold a cell from before its start."""

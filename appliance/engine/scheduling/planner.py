@@ -17,7 +17,7 @@ _MARGIN = 1.1
 _LONGEST_RUN = 16
 # A smaller chunk would spend its time fetching weights, and miss the tiled attention kernel.
 _CHUNK_UNIT = 64
-_CHUNK_SECONDS = 0.25
+_CHUNK_SECONDS = 0.5
 _SHARED_CHUNK_SECONDS = 0.12
 # While a long prompt is read, answers get steps of their own for this share of its time.
 _ANSWERS_SHARE = 0.25
