@@ -1,5 +1,7 @@
 """The settings: one TOML file named by `LMSP_CONFIG`, and environment variables over it."""
 
+import io
+import json
 import os
 import tomllib
 from collections.abc import Iterable
@@ -77,7 +79,8 @@ def load_settings() -> Settings:
     # An image brings defaults of its own in LMSP_DEFAULTS, which the owner's file overrides.
     files = [_file(Path(name)) for name in (os.environ.get("LMSP_DEFAULTS"), path) if name]
     try:
-        return Settings.model_validate(reduce(_merged, [*files, _variables()]))
+        # `sampling` shares its types with requests, in which a number may not be quoted.
+        return Settings.model_validate(reduce(_merged, [*files, _variables()]), strict=False)
     except ValidationError as error:
         faults = "; ".join(
             f"{'.'.join(map(str, fault['loc'])) or 'top level'}: "
@@ -90,7 +93,9 @@ def load_settings() -> Settings:
 
 def _file(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = path.read_bytes()
+        # JSON's rule for telling UTF-8 from UTF-16, which PowerShell writes, holds for TOML too.
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
     except IsADirectoryError:
         raise Fatal(
             f"{path} is a folder, not a file. A container gets one when the file that was to be "

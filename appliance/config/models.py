@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field, model_validator
 
 from appliance.config.section import ConfigPath, Section, Strings
 from appliance.protocol.requests import Sampling, Truncation
@@ -41,3 +41,11 @@ class ModelSettings(Section):
     """`auto` drops the oldest turns of a conversation that does not fit."""
     pin: bool = False
     """Once loaded, it is never unloaded for idling or to make room."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_is_whole(cls, data: object) -> object:
+        """TOML reads `[models.llama3.2]` as the table `2` of the model `llama3`."""
+        if isinstance(data, dict) and any(str(key)[:1].isdigit() for key in data):
+            raise ValueError('a name with a dot needs quotes, as in [models."llama3.2"]')
+        return data

@@ -2,9 +2,17 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import NoDecode
 
 
@@ -51,3 +59,12 @@ class Section(BaseModel):
             nearest = get_close_matches(key, cls.model_fields, n=1, cutoff=0)[0]
             raise ValueError(f"unknown key {key!r}; the nearest known one is {nearest!r}")
         return lowered
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        # Pydantic would read it as 0 or 1, and `idle_minutes = false` as "unload at once".
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError("it is no switch; give a value, or leave the setting out")
+        return value.lower() if isinstance(value, str) and get_origin(kind) is Literal else value
