@@ -1,8 +1,6 @@
 """What holds for any request, and for any answer however it is cut."""
 
-import copy
 import json
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -25,64 +23,68 @@ from appliance.protocol.events import (
     ToolCalled,
 )
 from appliance.protocol.items import ToolCall
+from appliance.protocol.json_text import parse_json
 from appliance.protocol.requests import ResponseRequest
 from appliance.protocol.responses import Response
+from tests.fuzz.bodies import BODIES
+from tests.fuzz.damage import CHANCE, mutate, variants
 
-ODD_VALUES = [None, True, -1, 0.5, 10**400, 1e308, "", "x", [], [None], [[]], {}, {"type": []}]
-FUNCTION = {"name": "f", "parameters": {"type": "object"}}
-CALL = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
-MESSAGES = [
-    {"role": "user", "content": [{"type": "text", "text": "a"}], "images": ["AAAA"]},
-    {"role": "assistant", "tool_calls": [CALL]},
-    {"role": "tool", "tool_call_id": "c", "content": "b"},
-]
-CHAT = {"messages": MESSAGES, "tools": [{"type": "function", "function": FUNCTION}]}
-NAMED = {"type": "function", "function": {"name": "f"}}
-OPTIONS = {"options": {"top_k": 1, "num_predict": 1, "repeat_last_n": 1, "seed": 1, "top_p": 1}}
-RESPONSES = {
-    "input": [
-        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,AAAA"}]},
-        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
-        {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
-    ],
-    "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION]}, {"type": "web_search"}],
-    "tool_choice": {"type": "function", "name": "f", "namespace": "n"},
-    "text": {"format": {"type": "json_schema", "schema": {}}},
-}
+PICTURED = {"messages": [{"role": "user", "content": [], "images": ["AAAA"]}]}
+IMAGE_PART = {"type": "input_image", "image_url": "data:,AAAA"}
+
+
+def from_ollama(body):
+    return None if ollama_request.only_loads(body) else ollama_request.to_request(body)
+
+
+def from_responses(body):
+    return responses_request.to_request(body, {})
+
+
 ENDPOINTS = [
-    (chat_request.ChatBody, chat_request.to_request, CHAT | {"tool_choice": NAMED}),
-    (completions.CompletionBody, completions.to_request, {"prompt": ["a"]}),
-    (embeddings.EmbeddingsBody, embeddings.to_request, {"input": ["a"]}),
+    (chat_request.ChatBody, chat_request.to_request, BODIES["/v1/chat/completions"]),
+    (completions.CompletionBody, completions.to_request, BODIES["/v1/completions"]),
+    (embeddings.EmbeddingsBody, embeddings.to_request, BODIES["/v1/embeddings"]),
+    (responses_request.ResponseBody, from_responses, BODIES["/v1/responses"]),
     (
         responses_request.ResponseBody,
-        lambda body: responses_request.to_request(body, {}),
-        RESPONSES,
+        from_responses,
+        {"model": "m", "input": [{"role": "user", "content": [IMAGE_PART]}]},
     ),
-    (ollama_request.ChatBody, ollama_request.to_request, CHAT | OPTIONS),
-    (ollama_request.GenerateBody, ollama_request.to_request, {"prompt": "a"}),
-    (ollama_embeddings.EmbedBody, ollama_embeddings.to_request, {"input": ["a"]}),
+    (ollama_request.ChatBody, from_ollama, BODIES["/api/chat"]),
+    (ollama_request.ChatBody, from_ollama, PICTURED | {"model": "m"}),
+    (ollama_request.GenerateBody, from_ollama, BODIES["/api/generate"]),
+    (ollama_embeddings.EmbedBody, ollama_embeddings.to_request, BODIES["/api/embed"]),
 ]
 
 
-def places_in(value):
-    if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places_in(value[key])
+def converts_or_is_a_problem(shape, convert, body):
+    """What it converts to must come through the pipe to a worker, and the store, as it is."""
+    try:
+        request = convert(validate(shape, parse_json(json.dumps(body).encode())))
+    except Problem as problem:
+        return problem.status == 400
+    if request is None:
+        return True
+    return (
+        type(request).model_validate_json(request.model_dump_json()).model_dump()
+        == request.model_dump()
+    )
 
 
 @pytest.mark.parametrize(("shape", "convert", "good"), ENDPOINTS)
 def test_an_odd_value_anywhere_converts_or_is_a_problem(shape, convert, good):
-    body = dict.fromkeys(shape.model_fields) | {"model": "m"} | copy.deepcopy(good)
-    assert convert(validate(shape, body)).model == "m"
-    for holder, key in places_in(body):
-        original = holder[key]
-        for holder[key] in ODD_VALUES:
-            with suppress(Problem):
-                parsed = validate(shape, body)
-                if not (shape is ollama_request.ChatBody and ollama_request.only_loads(parsed)):
-                    convert(parsed).model_dump_json()
-        holder[key] = original
+    good = dict.fromkeys(shape.model_fields) | good
+    assert convert(validate(shape, good)).model == good["model"]
+    for body in variants(good):
+        assert converts_or_is_a_problem(shape, convert, body), body
+
+
+@given(CHANCE)
+def test_a_request_with_several_faults_converts_or_is_a_problem(chance):
+    for shape, convert, good in ENDPOINTS:
+        body = mutate(dict.fromkeys(shape.model_fields) | good, chance)
+        assert converts_or_is_a_problem(shape, convert, body), body
 
 
 TEXTS = st.sampled_from(["", "a", " é\n", "\u2028"])

@@ -5,7 +5,7 @@ The tests that use these are seeded and quick. `--hypothesis-profile=long` makes
 
 import copy
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 
 ODD = [
@@ -19,8 +19,14 @@ _EDGES = [0, 1, 2, 3, 31, 255, 2**15, 2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1,
 
 
 def cases(share):
-    """Settings for a test whose cases are dear or cheap: this share of the profile's number."""
-    return settings(max_examples=max(1, round(settings().max_examples * share)))
+    """Settings for a test whose cases are dear or cheap: this share of the profile's number.
+
+    A failure is reported as it was found, since a seed cannot be made simpler.
+    """
+    count = max(1, round(settings().max_examples * share))
+    return settings(
+        max_examples=count, phases=[Phase.explicit, Phase.generate], report_multiple_bugs=False
+    )
 
 
 def variants(value):
