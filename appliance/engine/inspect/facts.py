@@ -14,6 +14,7 @@ from appliance.engine.messages import Load
 from appliance.engine.native.model import Model
 from appliance.engine.output.families import reasons
 from appliance.engine.prompt import Prompter
+from appliance.engine.prompt.images import DECODING_MEMORY
 from appliance.protocol.errors import Problem
 
 _QUANTIZATIONS = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
@@ -41,6 +42,7 @@ def _projector(header: Header) -> Facts:
         projector=True,
         width=header.number("clip.vision.projection_dim"),
         capabilities=frozenset(["vision"] if sees else []),
+        memory=DECODING_MEMORY,
     )
 
 

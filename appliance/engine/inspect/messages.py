@@ -49,6 +49,9 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     context: int = 0
     """The tokens that it gets if memory allows."""
     memory: int = 0
-    """With `memory_per_token`, a line through what a worker takes at 256 tokens and at that."""
+    """With `memory_per_token`, a line through what a worker takes at 256 tokens and at that.
+
+    For a projector, what decoding an image takes.
+    """
     memory_per_token: int = 0
     digests: tuple[str | None, ...] = ()

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import math
+import os
 import threading
 from array import array
 from collections.abc import Iterator
@@ -17,11 +18,14 @@ from appliance.engine.native.vision import ContextPointer, Layout, Projector, Ti
 from appliance.engine.prompt.prompt import ImageSpan
 from appliance.protocol.errors import Problem
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
+DECODING_MEMORY = 256 * 2**20
+"""A model with a projector is granted this much more. The limits below keep an image within it."""
+# Only JPEG can be decoded at a smaller scale. WebP and AVIF take about 20 bytes a pixel.
+MEGAPIXELS = {"JPEG": 210, "PNG": 17, "WEBP": 12.6, "GIF": 17, "BMP": 17, "AVIF": 12.6}
+FORMATS = tuple(MEGAPIXELS)
+MAX_COEFFICIENT_BYTES = 160 * 10**6
+"""A JPEG of several scans is held whole, whatever the scale, with two bytes to a sample."""
 MAX_BYTES = 32 * 2**20
-MAX_JPEG_PIXELS = 64_000_000
-MAX_PIXELS = 17_000_000
-"""Only JPEG is decoded at a smaller scale. The others take up to 20 bytes a pixel."""
 MAX_ASPECT = 200
 WORKING_PIXELS = 4_200_000
 """A larger image is scaled down to this, which is as much as projectors look at."""
@@ -31,6 +35,8 @@ _SIDEWAYS = (5, 6, 7, 8)
 _DECODING = threading.Lock()
 # The limits above are checked instead, with a message of their own.
 Image.MAX_IMAGE_PIXELS = None
+# libjpeg's own limit, for the rare file that has several scans and is not progressive.
+os.environ["JPEGMEM"] = f"{MAX_COEFFICIENT_BYTES // 10**6 + 16}M"
 
 
 class Picture:
@@ -47,12 +53,12 @@ class Picture:
         self.digest = hashlib.sha256(self._file).digest()
         with self._opened() as image:
             width, height = image.size
-            most = MAX_JPEG_PIXELS if isinstance(image, JpegImageFile) else MAX_PIXELS
-            if width * height > most or max(image.size) > MAX_ASPECT * min(image.size):
+            most = _most_megapixels(image)
+            if width * height > most * 10**6 or max(image.size) > MAX_ASPECT * min(image.size):
                 raise self._refusal(
-                    f"is {width} by {height} pixels. Send one of at most {MAX_PIXELS // 10**6} "
-                    f"megapixels ({MAX_JPEG_PIXELS // 10**6} as JPEG), and at most {MAX_ASPECT} "
-                    "times as long as it is wide"
+                    f"is {width} by {height} pixels. Send one of at most {most:.3g} megapixels "
+                    f"({MEGAPIXELS['JPEG']} as a JPEG that is not progressive), and at most "
+                    f"{MAX_ASPECT} times as long as it is wide"
                 )
             # The base class reads what the header gave. PNG's own method would decode the pixels.
             self._orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -113,6 +119,15 @@ class PlacedPicture:
         )
         self._with_pixels = layout if part < self._last_tile else None
         self._projector.evaluate(layout, part, context, sequence, position)
+
+
+def _most_megapixels(image: Image.Image) -> float:
+    if not isinstance(image, JpegImageFile):  # A phone's JPEG may go by the name MPO.
+        return MEGAPIXELS[image.format or ""]
+    if not image.info.get("progressive"):
+        return MEGAPIXELS["JPEG"]
+    samples = [across * down for _, across, down, _ in image.layer]
+    return MAX_COEFFICIENT_BYTES / 10**6 / (2 * sum(samples) / max(samples))
 
 
 def _flattened(image: Image.Image) -> Image.Image:

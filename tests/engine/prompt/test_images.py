@@ -14,6 +14,7 @@ from appliance.engine.prompt.images import FORMATS, Picture
 from appliance.protocol.errors import Problem
 from tests.engine.prompt.kit import CHATML, Asker, assistant, call, result, user
 from tests.engine.prompt.pictures import as_a_phone_stores, circle, encoded, image_part
+from tests.fuzz.damage import CHANCE, damage
 from tests.support.vision_model import vision_model
 
 
@@ -70,9 +71,24 @@ def test_base_64_may_be_wrapped_unpadded_or_made_for_urls():
         assert Picture(variant.decode(), 1).digest == Picture(data, 1).digest
 
 
-def test_a_jpeg_may_have_more_pixels_than_the_other_formats(monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 100)
-    assert seen(encoded(circle("red"), "JPEG")).size == (256, 256)
+def jpeg_header(width, height, **options):
+    """A file that claims a size, and whose data ends early."""
+    file = base64.b64decode(encoded(Image.new("RGB", (16, 16)), "JPEG", **options))
+    claimed = file.replace(struct.pack(">BHH", 8, 16, 16), struct.pack(">BHH", 8, height, width))
+    return base64.b64encode(claimed).decode()
+
+
+@pytest.mark.parametrize(
+    ("size", "options"), [((16320, 12240), {}), ((8160, 6120), {"progressive": True})]
+)
+def test_the_largest_photos_that_phones_take_are_accepted(size, options):
+    assert Picture(jpeg_header(*size, **options), 1).size == (2366, 1775)
+
+
+def test_the_decoder_itself_refuses_a_jpeg_that_it_would_have_to_hold_whole(monkeypatch):
+    monkeypatch.setattr(images, "MAX_COEFFICIENT_BYTES", 10**12)
+    with pytest.raises(Problem, match="damaged"):
+        Picture(jpeg_header(16320, 12240, progressive=True), 1).pixels()
 
 
 def test_a_large_picture_is_scaled_down(monkeypatch):
@@ -86,6 +102,7 @@ def test_a_large_picture_is_scaled_down(monkeypatch):
         (lambda: "A" * 45_000_000, "32 MiB"),
         (lambda: png_header(60_000, 60_000), "60000 by 60000"),
         (lambda: png_header(4200, 4200), "17 megapixels"),
+        (lambda: jpeg_header(8160, 6120, progressive=True, subsampling=0), "26.7 megapixels"),
         (lambda: png_header(1, 5000), "1 by 5000"),
         (lambda: "é", "base 64"),
         (lambda: "", "no known format"),
@@ -100,11 +117,9 @@ def test_a_bad_image_is_refused_with_its_number_and_the_cause(make, cause):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@given(st.sampled_from(["JPEG", "PNG", "WEBP"]), st.dictionaries(st.integers(0, 999), st.binary()))
-def test_a_damaged_file_gives_as_many_pixels_as_it_promised_or_a_refusal(kind, damage):
-    file = bytearray(base64.b64decode(as_a_phone_stores(circle("red").resize((16, 8)), kind)))
-    for at, junk in damage.items():
-        file[at % len(file) : at % len(file) + len(junk)] = junk
+@given(st.sampled_from(FORMATS), CHANCE)
+def test_a_damaged_file_gives_as_many_pixels_as_it_promised_or_a_refusal(kind, chance):
+    file = damage(base64.b64decode(as_a_phone_stores(circle("red").resize((16, 8)), kind)), chance)
     try:
         picture = Picture(base64.b64encode(file).decode(), 1)
         outcome = len(picture.pixels()) == 3 * picture.size[0] * picture.size[1]
