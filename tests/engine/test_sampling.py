@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from appliance.engine.sampling import Sampler, default_sampling
+from appliance.engine.sampling import Sampler, _likeliest, default_sampling
 from appliance.protocol.errors import Problem
 from appliance.protocol.requests import ResponseRequest, Sampling
 
@@ -79,3 +79,15 @@ def test_a_models_own_advice_is_taken_where_it_is_sensible():
     defaults = default_sampling({f"general.sampling.{key}": text for key, text in advice.items()})
     assert (defaults.temperature, defaults.top_k) == (0.6, 20)
     assert (defaults.top_p, defaults.min_p) == (0.95, 0.05)
+
+
+@pytest.mark.parametrize("size", [100, 2048, 49_153])
+@pytest.mark.parametrize("top", [1, 20])
+@pytest.mark.parametrize("banned", [0, 0.9, 0.9999])
+def test_the_likeliest_tokens_are_those_that_sorting_all_of_them_gives(size, top, banned):
+    chance = np.random.default_rng(size)
+    logits = chance.normal(0, 3, size).astype(np.float32)
+    logits[chance.random(size) < banned] = -np.inf
+    logits[-1] = 20
+    expected = [token for token in (-logits).argsort()[:top] if logits[token] > -np.inf]
+    assert _likeliest(logits, top).tolist() == expected

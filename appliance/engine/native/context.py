@@ -78,7 +78,7 @@ class Context:
         self._mirror: Mirror | None = None
         if shape.mirror:
             self._mirror = Mirror(
-                model.layers, shape.slots, shape.cells, shape.mirror, self._excerpt
+                model.layers, shape.slots, shape.cells, shape.threads, shape.mirror, self._excerpt
             )
             self._watcher = Watcher(pointer, self._spare, self._mirror.on_graph)
 

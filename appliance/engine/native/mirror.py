@@ -18,7 +18,8 @@ from appliance.engine.native.attention import Geometry, Operands
 from appliance.engine.native.graph import Graph, Tensor
 
 _TILED_FLASH = 64
-_LEAST_DEPTH = 192  # Nearer the start, the extra operations cost what they save.
+# Nearer the start, threads would wait for each other as long as the products save them.
+_LEAST_DEPTH_A_THREAD = 96
 _PADDING = 32
 _FIRST_BYTES = 2**26
 _COPIED_BYTES = 2**22
@@ -41,11 +42,13 @@ class Mirror:
         layers: int,
         slots: int,
         cells: int,
+        threads: int,
         budget: int,
         read: Callable[[Run, memoryview], int],
     ) -> None:
         """`read` saves the state of a run into a buffer, and returns its size."""
         self._layers, self._budget, self._read = layers, budget, read
+        self._least_depth = _LEAST_DEPTH_A_THREAD * threads
         self._geometry: Geometry | None = None
         self._surveyed = False
         # Each cell gets a serial number, which it keeps when slots share it.
@@ -98,7 +101,7 @@ class Mirror:
         """Every token pays for every column, so sequences must have half of them in common."""
         tokens = sum(run.length for run in runs)
         deepest = max(runs, key=lambda run: run.start)
-        if tokens >= _TILED_FLASH or deepest.start < _LEAST_DEPTH:
+        if tokens >= _TILED_FLASH or deepest.start < self._least_depth:
             return 0
         columns = deepest.start + tokens
         for slot, start, _ in runs:

@@ -5,7 +5,7 @@ from array import array
 _WIDTH = array("i").itemsize
 _SEARCHED = (2, 4, 8)
 # At first, the chance that a guess is right after a match of 2, 3-4, 5-8, 9-16 and more tokens.
-_PRIORS = (0.5, 0.7, 0.85, 0.9, 0.95)
+_PRIORS = (0.3, 0.6, 0.85, 0.9, 0.98)
 _WEIGHT = 1 / 32
 
 

@@ -105,7 +105,7 @@ def test_only_plain_attention_in_every_layer_is_mirrored(tiny, mirrored, kind, u
 
 def test_it_is_left_out_where_it_would_not_pay_or_not_fit(tiny, mirrored):
     with closing(Twins(tiny("llama"), budget=400 * 512)) as twins:
-        for counts in ({0: 100}, {0: 1}, {0: 150}, {1: 250}, {2: 250}, {0: 1, 1: 1, 2: 1}, {1: 64}):
+        for counts in ({0: 80}, {0: 1}, {0: 170}, {1: 250}, {2: 250}, {0: 1, 1: 1, 2: 1}, {1: 64}):
             twins.step(counts)
         assert not mirrored
         twins.step({0: 2})
