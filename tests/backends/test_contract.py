@@ -34,7 +34,7 @@ RUNTIMES = ["local", "ollama", "llama-server"]
 # What each is known not to do. It must refuse these by name, and do all the rest.
 CANNOT = {
     "local": set(),
-    "ollama": {"logit_bias", "prefill", "tool_choice", "resume"},
+    "ollama": {"logit_bias", "prefill", "resume"},
     "llama-server": {"unload", "truncate", "resume"},
     "vllm": {"unload", "resume"},
 }
@@ -197,11 +197,10 @@ async def test_a_named_tool_is_called_whole(subject):
     question = {"role": "user", "content": "Call it."}
     history = [*[question, {"role": "assistant", "content": example}] * 2, question]
     fields = {"tools": [{"name": "other"}, WEATHER], "tool_choice": {"name": "weather"}}
-    asking = subject.ask(history, **fields, max_output_tokens=60)
-    if result := await unless_refused(subject, "tool_choice", asking):
-        (call,) = (item for item in result[0].output if item.type == "tool_call")
-        assert (call.name, result[0].stop_reason) == ("weather", "tool_calls")
-        assert json.loads(call.arguments)["city"] in ("Oslo", "Lima")
+    choice, _ = await subject.ask(history, **fields, max_output_tokens=60)
+    (call,) = (item for item in choice.output if item.type == "tool_call")
+    assert (call.name, choice.stop_reason) == ("weather", "tool_calls")
+    assert json.loads(call.arguments)["city"] in ("Oslo", "Lima")
 
 
 async def test_a_bias_decides_the_token(subject):

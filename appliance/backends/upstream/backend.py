@@ -9,6 +9,7 @@ from appliance.backends.contract import Batch, Job
 from appliance.backends.upstream.answer import Answer
 from appliance.backends.upstream.exchange import Exchange
 from appliance.backends.upstream.faults import Absent, Dropped, Refused
+from appliance.backends.upstream.forcing import WrittenCall, asking_for_call
 from appliance.backends.upstream.link import Link
 from appliance.backends.upstream.runtime import Runtime, Served
 from appliance.backends.upstream.truncation import ever_shorter
@@ -89,12 +90,15 @@ class UpstreamBackend:
             has_calls = any(isinstance(item, ToolCall | ToolResult) for item in request.items)
             if has_calls and not served.model.capabilities.tools:
                 raise unsupported("input", f"{request.model} would not be shown its tool calls")
+            answer = Answer(request)
+            if request.must_call and not self._runtime.forces_calls:
+                answer, request = WrittenCall(request), asking_for_call(request)
             calls = (
                 call
                 for shorter in ever_shorter(request, served.model.context_length)
                 for call in self._runtime.calls(served, shorter, job.owner)
             )
-            exchange = Exchange(self._link, self._runtime.read_line, Answer(request))
+            exchange = Exchange(self._link, self._runtime.read_line, answer)
             try:
                 async with aclosing(exchange.batches(calls)) as batches:
                     async for batch in batches:
@@ -103,7 +107,7 @@ class UpstreamBackend:
                 self._count_drop(job)
                 raise
             except Refused as refused:
-                raise _advised(refused, served, 'truncation to "auto"') from None
+                raise await self._advised(refused, served, 'truncation to "auto"') from None
 
     async def embed(self, request: EmbeddingRequest, owner: str) -> Embeddings:
         vectors: list[bytes] = []
@@ -115,7 +119,7 @@ class UpstreamBackend:
                 try:
                     floats, used = await self._runtime.embed(served, part)
                 except Refused as refused:
-                    raise _advised(refused, served, "truncate") from None
+                    raise await self._advised(refused, served, "truncate") from None
                 vectors += await asyncio.to_thread(packed, floats, len(texts), request.dimensions)
                 tokens += used
         return Embeddings(request.model, vectors, tokens)
@@ -197,14 +201,18 @@ class UpstreamBackend:
         if len(self._drops) > _DROPS_REMEMBERED:
             del self._drops[next(iter(self._drops))]
 
-
-def _advised(refused: Refused, served: Served, setting: str) -> Problem:
-    if refused.code != "context_length_exceeded":
-        return refused
-    length = served.model.context_length
-    return Problem(
-        refused.code,
-        f"The input does not fit the context of {served.model.id}"
-        f"{f', {length} tokens' if length else ''}. Shorten it, or set {setting}. {refused.detail}",
-        param="input",
-    )
+    async def _advised(self, refused: Refused, served: Served, setting: str) -> Problem:
+        if refused.code != "context_length_exceeded":
+            return refused
+        model = served.model
+        if model.context_length is None:
+            # Ollama tells it once the model is loaded, which this request has just brought about.
+            await self._watch.look()
+            model = self._watch.served.get(model.id, served).model
+        length = f", {model.context_length} tokens" if model.context_length else ""
+        return Problem(
+            refused.code,
+            f"The input does not fit the context of {model.id}{length}. Shorten it, or set "
+            f"{setting}. {refused.detail}",
+            param="input",
+        )

@@ -19,6 +19,7 @@ _BUILT_FROM_SOURCE = (0, 0, 0)
 
 
 class Ollama:
+    forces_calls = False
     read_line = staticmethod(answer.read_line)
 
     def __init__(self, settings: UpstreamSettings, link: Link) -> None:

@@ -1,7 +1,9 @@
 """Servers with OpenAI's API. vLLM and llama-server are told apart, as they can do more."""
 
+import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from urllib.parse import urlencode
 
@@ -26,6 +28,8 @@ _STATES = {None: "loaded", "loaded": "loaded", "sleeping": "loaded", "loading": 
 _GENERATES = {"chat", "completion"}
 # Ollama gives a model's namespace as its owner, and this is the one of every plain name.
 _OLLAMA_NAMESPACE = "library"
+# A probe that failed is repeated ever more rarely, since some servers fail at what they cannot do.
+RETRY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,13 @@ class _Learned:
     entry: Entry
     abilities: set[str]
     context_length: int | None = None
+    doubts: int = 0
+    """How often in a row a probe has failed."""
+    ask_again_at: float = math.inf
 
 
 class OpenAI:
+    forces_calls = True
     read_line = staticmethod(answer.read_line)
 
     def __init__(self, settings: UpstreamSettings, link: Link) -> None:
@@ -129,23 +137,32 @@ class OpenAI:
         assumed = _Learned(entry, declared | _GENERATES)
         if server == _OTHER or entry.residence not in (None, "loaded"):
             return known or assumed
-        if known and known.entry == entry:
-            return known
+        earlier = known if known and known.entry == entry else None
+        if earlier and time.monotonic() < earlier.ask_again_at:
+            return earlier
+        probe = probes.Probe(self._link, entry.id)
         if server == _VLLM:
-            known = _Learned(entry, declared | await probes.vllm_abilities(self._link, entry.id))
+            found = await probes.vllm_abilities(probe)
+            known = _Learned(entry, declared | found | (earlier.abilities if earlier else set()))
         else:
             try:
-                known = await self._ask_llama_server(entry, declared)
+                known = await self._ask_llama_server(entry, declared, probe)
             except Refused:
                 # A model may be unloaded this moment, and a proxy may pass only /v1.
                 return known or assumed
+        if probe.doubtful:
+            doubts = earlier.doubts if earlier else 0
+            again = time.monotonic() + RETRY_SECONDS * 4**doubts
+            known = replace(known, doubts=doubts + 1, ask_again_at=again)
         self._learned[entry.id] = known
         return known
 
-    async def _ask_llama_server(self, entry: Entry, declared: set[str]) -> _Learned:
+    async def _ask_llama_server(
+        self, entry: Entry, declared: set[str], probe: probes.Probe
+    ) -> _Learned:
         reply = await self._link.fetch(_props(entry.id, load=False), seconds=SURVEY_SECONDS)
         props = models.read_props(reply)
-        if await probes.llama_server_embeds(self._link, entry.id):
+        if await probes.llama_server_embeds(probe):
             return _Learned(entry, {"embeddings"}, props.context_length)
         return _Learned(entry, declared | props.abilities | _GENERATES, props.context_length)
 

@@ -15,29 +15,42 @@ _QUESTION = {"role": "user", "content": "What is 17 times 23?"}
 _TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}
 
 
-async def llama_server_embeds(link: Link, name: str) -> bool:
+class Probe:
+    """Tries one model."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self.doubtful = False
+        """A try failed with a fault of the server's, which may pass, and not with a refusal."""
+        self._link = link
+        self._name = name
+
+    async def ask(self, path: str, **fields: object) -> bytes | Refused:
+        try:
+            return await self._link.fetch(path, {"model": self._name, **fields}, seconds=_SECONDS)
+        except Refused as refused:
+            self.doubtful |= refused.status >= 500
+            return refused
+
+
+async def llama_server_embeds(probe: Probe) -> bool:
     """One that embeds finds that the input is missing. Any other does not get that far."""
-    try:
-        await link.fetch("/v1/embeddings", {"model": name}, seconds=_SECONDS)
-    except Refused as refused:
-        return refused.code == "invalid_request"
-    return True
+    reply = await probe.ask("/v1/embeddings")
+    return isinstance(reply, bytes) or reply.code == "invalid_request"
 
 
-async def vllm_abilities(link: Link, name: str) -> set[str]:
+async def vllm_abilities(probe: Probe) -> set[str]:
     """They follow from the flags that it was started with. It costs a dozen tokens to ask."""
 
-    async def ask(path: str, **fields: object) -> bytes | None:
-        try:
-            return await link.fetch(path, {"model": name, **fields}, seconds=_SECONDS)
-        except Refused:
-            return None
+    async def ask(path: str, **fields: object) -> bytes:
+        reply = await probe.ask(path, **fields)
+        return reply if isinstance(reply, bytes) else b""
 
     chat = "/v1/chat/completions"
     picture = {"type": "image_url", "image_url": {"url": _picture()}}
     thinking: JsonObject = {"chat_template_kwargs": {"enable_thinking": True}, "temperature": 0}
     stream = await ask(chat, messages=[_QUESTION], max_tokens=8, stream=True, **thinking)
-    pieces = filter(None, map(read_line, (stream or b"").split(b"\n")))
+    pieces = list(filter(None, map(read_line, stream.split(b"\n"))))
+    probe.doubtful |= any(piece.failed for piece in pieces)
     found = {
         "chat": stream,
         "reasoning": any(piece.reasoning for piece in pieces),

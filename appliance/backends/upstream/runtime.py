@@ -30,6 +30,9 @@ class Call:
 
 
 class Runtime(Protocol):
+    forces_calls: bool
+    """Whether it takes a `tool_choice`. If not, `calls` is never given one that forces a call."""
+
     async def survey(self) -> list[Served]:
         """Ask for the models. It is called every few seconds, and never twice at once."""
 

@@ -111,6 +111,21 @@ async def test_ollama_passes_reasoning_and_tool_calls_through(tmp_path):
             _, second = await kit.answer(backend, calls, history, **fields, max_output_tokens=1)
             assert second.input_tokens > first.input_tokens + 12
 
+            # Each tool has a definition of its own under one name.
+            def tool(name, unit):
+                parameters = {"properties": {"unit": {"$ref": "#/$defs/U"}}, "required": ["unit"]}
+                definitions = {"$defs": {"U": {"enum": [unit]}}}
+                return {"name": name, "parameters": parameters | definitions, "strict": True}
+
+            units = {"heat": {"unit": "K"}, "weigh": {"unit": "kg"}, "wait": {}}
+            tools = [tool("heat", "K"), tool("weigh", "kg"), {"name": "wait"}]
+            for seed, forced in enumerate([*["required"] * 4, *({"name": name} for name in units)]):
+                fields = {"tools": tools, "tool_choice": forced, "seed": seed, "temperature": 2}
+                choice, _ = await kit.answer(backend, calls, **fields, max_output_tokens=99)
+                (call,) = choice.output
+                assert json.loads(call.arguments) == units[call.name]
+                assert forced in ("required", {"name": call.name})
+
 
 async def test_llama_server_passes_reasoning_through_and_takes_its_key(tmp_path):
     (tmp_path / "key").write_text("sesame\n")

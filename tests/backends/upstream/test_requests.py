@@ -98,7 +98,6 @@ def test_an_image_is_sent_as_data_of_its_type_in_one_line():
 @pytest.mark.parametrize(
     ("write", "fields", "param"),
     [
-        (to_ollama, {"tools": [WEATHER], "tool_choice": "required"}, "tool_choice"),
         (to_ollama, {"tools": [WEATHER | {"strict": True}]}, "tools"),
         (to_ollama, {"logit_bias": {"1": 1}}, "logit_bias"),
         (to_ollama, {"text": "", "raw": True}, "input"),

@@ -1,6 +1,7 @@
 """How an upstream's models are listed as it comes, goes and changes."""
 
 import asyncio
+import json
 import threading
 from dataclasses import replace
 
@@ -10,7 +11,16 @@ from appliance.backends.upstream import link, openai, watch
 from appliance.config import Settings
 from appliance.core.catalog import Catalog
 from tests.backends.upstream.fake import CHAT, HANG, VANISH, chunk, says
-from tests.backends.upstream.kit import answer, batches_of, job, model_of, refused, until, upstream
+from tests.backends.upstream.kit import (
+    WEATHER,
+    answer,
+    batches_of,
+    job,
+    model_of,
+    refused,
+    until,
+    upstream,
+)
 from tests.support.service import free_port
 
 M = "up/m"
@@ -164,6 +174,62 @@ async def test_vllm_is_tried_once_and_keeps_each_devices_cache_apart(fake):
             await batches_of(backend, replace(job(M), owner=owner))
     first, other, again = (request.body["cache_salt"] for request in fake.asked()[-3:])
     assert first == again != other
+
+
+@pytest.mark.parametrize("fault", [(500, {}), [b'data: {"error": {"message": "No."}}\n\n']])
+async def test_a_passing_fault_in_a_probe_hides_no_capability_for_good(fake, monkeypatch, fault):
+    monkeypatch.setattr(openai, "RETRY_SECONDS", 0)
+    fake.replies |= {MODELS: {"data": [{"id": "m", "owned_by": "vllm"}]}, CHAT: fault}
+    async with upstream(**fake.settings()) as backend:
+        assert not (await until(backend.models))[0].capabilities.reasoning
+        fake.replies[CHAT] = [chunk(reasoning="Hm"), *says()]
+        await until(lambda: backend.models()[0].capabilities.reasoning)
+
+
+async def test_a_server_that_always_fails_a_probe_is_not_asked_at_every_survey(fake):
+    fake.replies |= {MODELS: {"data": [{"id": "m", "owned_by": "vllm"}]}, CHAT: (500, {})}
+    async with upstream(**fake.settings()):
+        await until(lambda: len(fake.asked(MODELS)) > 3)
+    assert len(fake.asked("/v1/embeddings")) == 1
+
+
+def ollama_says(text, reason="stop"):
+    lines = [{"message": {"thinking": "Hm."}}, *({"message": {"content": sign}} for sign in text)]
+    lines.append({"done": True, "done_reason": reason})
+    return ["".join(f"{json.dumps(line)}\n" for line in lines).encode()]
+
+
+async def test_a_call_is_forced_on_ollama_by_a_schema_and_only_a_whole_one_is_delivered(fake):
+    written = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    async with as_ollama(fake) as backend:
+        (model,) = await until(backend.models)
+
+        def ask(*reply):
+            fake.replies["/api/chat"] = ollama_says(*reply)
+            return answer(backend, model.id, tools=[WEATHER], tool_choice="required", stop="Oslo")
+
+        choice, _ = await ask(written)
+        thought, call = choice.output
+        assert (thought.text, call.name, call.arguments) == ("Hm.", "weather", '{"city":"Oslo"}')
+        assert (choice.output_text, choice.stop_reason) == ("", "tool_calls")
+        cut, _ = await ask(written[:-3], "length")
+        assert ([item.type for item in cut.output], cut.stop_reason) == (["reasoning"], "length")
+        for other in ("Hi.", written.replace("weather", "launch"), '{"name": "weather"}'):
+            await refused(ask(other), "invalid_output")
+    body = fake.asked("/api/chat")[0].body
+    assert ("tools" in body, "stop" in body["options"], "format" in body) == (False, False, True)
+
+
+async def test_ollamas_first_refusal_of_a_long_prompt_gives_the_context(fake):
+    def load_and_refuse(_):
+        fake.replies["/api/ps"] = {"models": [{"name": "m:latest", "context_length": 4096}]}
+        return 400, {"error": "the input length exceeds the context length"}
+
+    fake.replies["/api/chat"] = load_and_refuse
+    async with as_ollama(fake) as backend:
+        (model,) = await until(backend.models)
+        problem = await refused(answer(backend, model.id), "context_length_exceeded")
+    assert "4096 tokens" in problem.detail
 
 
 async def test_an_ollama_that_would_cut_prompts_is_not_used(fake):

@@ -17,7 +17,10 @@ _TAKE_AN_EFFORT = {"gptoss", "gpt-oss"}
 
 
 def to_body(request: ResponseRequest, model: Model) -> JsonObject:
-    """All but `model` and how to load it. Raises `unsupported` for what Ollama would pass over."""
+    """All but `model` and how to load it. Raises `unsupported` for what Ollama would pass over.
+
+    The request must not force a call, for which Ollama has no setting.
+    """
     _refuse(request)
     options = sampling_of(request, model.context_length)
     if request.max_output_tokens:
@@ -45,7 +48,6 @@ def to_body(request: ResponseRequest, model: Model) -> JsonObject:
 def _refuse(request: ResponseRequest) -> None:
     strict = any(tool.strict for tool in request.callable_tools)
     for asked, name, why in (
-        (request.must_call, "tool_choice", "Ollama has no such setting; ask by a format"),
         (strict, "tools", "Ollama holds only a forced call to its schema; set strict to false"),
         (request.logit_bias, "logit_bias", "Ollama has no such setting; leave it out"),
         (request.prefill, "prefill", "Ollama cannot be told to continue a message; use raw"),
