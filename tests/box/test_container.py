@@ -83,6 +83,18 @@ def test_the_worker_is_sandboxed_in_the_container(box):
     assert "seccomp" in status
 
 
+def test_the_owner_sees_requests_refusals_and_metrics_and_the_doctor_finds_no_fault(box):
+    visitor = box.run("lmsp", "token", "visitor")
+    with box.http(visitor) as client:
+        assert "lmsp_first_token_seconds_count" in client.get("/metrics").text
+        box.run("lmsp", "revoke", "visitor")
+        assert client.get("/metrics").status_code == 401
+    lines = ("/v1/chat/completions", "AUDIT paired", "AUDIT revoked", "AUDIT token refused")
+    wait_until(lambda: all(line in box.log for line in lines), "a line for each")
+    assert visitor not in box.log
+    assert "Running at" in box.run("lmsp", "doctor")
+
+
 def test_an_orphan_is_reaped(box):
     orphan = box.run("sh", "-c", "sleep 0.2 >/dev/null 2>&1 & echo $!")
     wait_until(lambda: orphan not in box.run("ls", "/proc").split(), "the orphan to be reaped", 10)
