@@ -6,7 +6,7 @@ from statistics import median
 
 MIB = 2**20
 # By the last word of a gauge's name: how far the last third may lie above the middle third.
-_ALLOWED = {"memory": 4, "descriptors": 2, "threads": 2, "store": 0.5, "cache": 4}
+_ALLOWED = {"memory": 4, "descriptors": 2, "threads": 2, "store": 0.25, "log": 4, "cache": 4}
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,14 @@ def sample(processes, state_dir):
         readings[f"{name} memory"] = process.memory_info().rss / MIB
         readings[f"{name} descriptors"] = process.num_fds()
         readings[f"{name} threads"] = process.num_threads()
-    cache = _size(state_dir / "cache")
-    return readings | {"disk store": _size(state_dir, but="cache"), "disk cache": cache}
+    # SQLite's log saws between nothing and 4 MiB, which would hide the store's own growth.
+    disk = dict.fromkeys(("disk store", "disk log", "disk cache"), 0)
+    for path in state_dir.rglob("*"):
+        in_cache = path.is_relative_to(state_dir / "cache")
+        part = "cache" if in_cache else "log" if path.name.endswith("-wal") else "store"
+        with suppress(FileNotFoundError):
+            disk[f"disk {part}"] += path.stat().st_size / MIB if path.is_file() else 0
+    return readings | disk
 
 
 def trends(samples):
@@ -43,12 +49,3 @@ def trends(samples):
         )
         for name in samples[0]
     ]
-
-
-def _size(folder, but=None):
-    size = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            if path.is_file() and but not in path.relative_to(folder).parts:
-                size += path.stat().st_size
-    return size / MIB
