@@ -20,6 +20,16 @@ settings.load_profile("seeded")
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The quick tests share out the cores, a file at a time. A slow test needs them all."""
+    all_quick = config.option.markexpr == "not slow" and not config.option.file_or_dir
+    is_worker = hasattr(config, "workerinput")
+    if all_quick and not is_worker and config.getoption("numprocesses", 0) is None:
+        vars(config.option).update(numprocesses="logical", maxprocesses=4, dist="loadfile")
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Importing makes half a million objects that last. No garbage collection need walk them."""
     gc.disable()

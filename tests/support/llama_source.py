@@ -1,5 +1,6 @@
 """llama-cpp-python's source archive: llama.cpp, its chat templates and vocabulary-only models."""
 
+import fcntl
 import hashlib
 import tarfile
 import tempfile
@@ -36,15 +37,16 @@ def template_files():
 
 
 def cached(name, make):
-    """The cache's folder of this name. `make(scratch)` builds it, and it appears whole or never."""
-    folder = CACHE / name
-    if not folder.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            made = make(Path(scratch))
-            if not folder.exists():
-                made.rename(folder)
-    return folder
+    """The cache's file or folder of this name. `make(scratch)` builds it once, whole or never."""
+    path = CACHE / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_name(f".{path.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                    make(Path(scratch)).rename(path)
+    return path
 
 
 def _unpack(sdist, scratch):

@@ -1,12 +1,9 @@
 """Real models, pulled once by the product's own importer and kept between runs."""
 
 import asyncio
-import fcntl
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from tests.support.llama_source import CACHE
+from tests.support.llama_source import cached
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -26,18 +23,13 @@ def embedder():
 
 
 def _pulled(repository, tag):
-    path = CACHE / "models" / f"{repository.partition('/')[2]}-{tag}.gguf"
-    if path.exists():
-        return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "models.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            # In a thread, since the caller's may be running an event loop.
-            with tempfile.TemporaryDirectory(dir=CACHE) as folder, ThreadPoolExecutor() as pool:
-                pool.submit(asyncio.run, _pull(f"{repository}:{tag}", Path(folder))).result()
-                next(Path(folder).rglob("*.gguf")).rename(path)
-    return path
+    def make(folder):
+        # In a thread, since the caller's may be running an event loop.
+        with ThreadPoolExecutor() as pool:
+            pool.submit(asyncio.run, _pull(f"{repository}:{tag}", folder)).result()
+        return next(folder.rglob("*.gguf"))
+
+    return cached(f"models/{repository.partition('/')[2]}-{tag}.gguf", make)
 
 
 async def _pull(name, folder):
