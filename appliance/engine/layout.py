@@ -11,6 +11,7 @@ from appliance.engine.native.context import Context, Shape
 from appliance.engine.native.mirror import SCRATCH_BYTES
 from appliance.engine.native.model import Model, tensor_sizes
 from appliance.engine.offload import DRIVER_MEMORY, Offload, Weights, fit
+from appliance.engine.prompt.images import DECODING_MEMORY
 from appliance.engine.scheduling.planner import MOST_ANSWER_TOKENS
 from appliance.protocol.errors import Problem
 
@@ -24,7 +25,7 @@ _GPU_HEADROOM = 1024 * _MIB
 # the CPU's layers, which llama.cpp mistakes for a lack of support: it then goes without.
 _DIVIDED_SLOTS = 16
 _CONTEXT_STEP = 256
-_LEAST_PARKING = 512 * _MIB
+_LEAST_FOR_CACHES = 768 * _MIB
 
 
 @dataclass(frozen=True)
@@ -68,17 +69,17 @@ def lay_out(load: Load) -> Layout:
 
 
 def _with_caches(load: Load, model: Model, layout: Layout) -> Layout:
-    """Of the memory that is left, up to half goes to the mirror, and the rest to parking."""
+    """Of the memory that is left, up to a third goes to the mirror, and the rest to parking."""
     if load.embeddings:
         return layout
     shape, taken = layout.shape, 0
-    left = min(max(_LEAST_PARKING, 2 * layout.cache), load.memory - layout.memory)
+    left = min(max(_LEAST_FOR_CACHES, 3 * layout.cache), load.memory - layout.memory)
     if load.kv_type == "f16" and not (
         shape.on_gpu or load.projector or model.window or model.recurrent
     ):
         # For the sampler that the mirror attaches, llama.cpp keeps three more arrays of logits.
         fixed = SCRATCH_BYTES + 3 * 4 * shape.rows * model.vocabulary.size
-        if (mirror := min(layout.cache, left // 2 - fixed)) > 0:
+        if (mirror := min(layout.cache, left // 3 - fixed)) > 0:
             shape, taken = replace(shape, mirror=mirror), mirror + fixed
     return replace(layout, shape=shape, memory=layout.memory + taken, parking=left - taken)
 
@@ -107,6 +108,7 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
         gpu_scratch = wanted
     logits = 0 if shape.embeddings else 4 * shape.rows
     overhead = _INTERPRETER + (_VOCABULARY_ENTRY + logits) * model.vocabulary.size
+    overhead += DECODING_MEMORY if load.projector else 0
     overhead += DRIVER_MEMORY * any(not gpu.integrated for gpu in gpus.values())
     memory = overhead + sum(tensors.values()) + cache + host_scratch
     if not offload.layers:

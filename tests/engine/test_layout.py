@@ -45,6 +45,7 @@ def test_a_model_loads_with_its_experts_left_behind_and_computes_the_same(lay_ou
     _, tight = lay_out_with(HEADROOM + whole.gpu_memory - 1000)
     _, none = lay_out_with(2**33, "cpu")
     assert (whole.device, none.device) == ("Card", "CPU")
+    assert whole.shape.mirror == 0 < none.shape.mirror
     assert (whole.offload.experts_from, tight.offload.experts_from) == (0, 1)
     assert sum(tight.offload.layers.values()) == LAYERS + 1
     assert whole.gpu_memory - tight.gpu_memory == tight.memory - whole.memory > 0
@@ -57,3 +58,21 @@ def test_a_full_gpu_is_refused_if_it_was_asked_for_and_else_reported_unused(lay_
     _, unused = lay_out_with(HEADROOM, "auto")
     assert unused.device == "CPU"
     assert unused.memory > DRIVER_MEMORY > lay_out_with(HEADROOM, "cpu")[1].memory
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "mirrored"),
+    [
+        ("llama", {}, True),
+        ("llama", {"kv_type": "q8_0"}, False),
+        ("llama", {"memory": 150 * 2**20}, False),
+        ("gemma3", {}, False),
+        ("lfm2", {}, False),
+    ],
+)
+def test_the_mirror_is_for_plain_attention_and_within_the_grant(tmp_path, kind, options, mirrored):
+    path = write_tiny_model(tmp_path / "model.gguf", kind)
+    load = Load([str(path)], 256, **{"memory": 2**29, "device": "cpu"} | options)
+    layout = lay_out(load)
+    assert layout.shape.mirror == (layout.cache if mirrored else 0)
+    assert layout.memory + layout.parking == load.memory

@@ -14,6 +14,7 @@ from http.client import HTTPConnection, HTTPSConnection
 from statistics import median, quantiles
 
 from appliance.config import Settings
+from appliance.engine.native import mirror
 from appliance.engine.native.model import Model
 from appliance.protocol.base import new_id, now
 from appliance.protocol.tasks import Task
@@ -175,7 +176,7 @@ def start(run):
 def idle(run):
     with servers.Appliance(run.folder, run.model) as appliance:
         inputs = Inputs(0, 1)
-        answer = client.chat(appliance, inputs.opening(inputs.prose(400)), 32)
+        client.chat(appliance, inputs.opening(inputs.prose(400)), 32)
         (listed,) = appliance.service.device().get(f"{lmsp.API}/models").json()["data"]
         servers.settle([appliance])
         gateway, *workers = appliance.processes()
@@ -185,8 +186,7 @@ def idle(run):
         yield "idle: the gateway's memory", f"{gateway.memory_info().rss / 1e6:.0f} MB", "120 MB"
         yield "idle: processor", f"{share:.1%}", "1%"
         beyond = sum(worker.memory_info().rss for worker in workers) - run.model.stat().st_size
-    parked = answer.prompt_tokens + answer.tokens
-    beyond -= (listed["context_length"] + parked) * _bytes_a_token(run.model)
+    beyond -= listed["context_length"] * _bytes_a_token(run.model) + mirror.FIRST_BYTES
     yield "a worker's memory beyond its weights and caches", f"{beyond / 1e6:.0f} MB", "150 MB"
 
 

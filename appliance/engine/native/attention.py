@@ -54,7 +54,8 @@ def survey(graph: Graph, layers: int) -> Geometry | None:
     """None unless every layer attends alike, plainly, to a 16-bit cache of its own."""
     nodes = [_tensor(node) for node in graph.find("FLASH_ATTN_EXT").values()]
     written = _written(graph)
-    if len(nodes) != layers or (layers + 1) * _TENSORS_A_LAYER > MOST_ADDED:
+    caches = sum(_tensor(each).name.startswith(b"cache_") for each in written)
+    if (len(nodes), caches) != (layers, 2 * layers) or (layers + 1) * _TENSORS_A_LAYER > MOST_ADDED:
         return None
     found = set()
     for layer, node in enumerate(nodes):

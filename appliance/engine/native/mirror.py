@@ -1,9 +1,9 @@
 """A second copy of the cells that small steps attend to, laid out for ggml's matrix kernel.
 
 On a CPU, flash attention takes the cells one by one unless a step has 64 tokens. Deep in a
-conversation that is most of the step, and two products of matrices take a third of the time. They
-need the values transposed, which would slow prompts and unrelated chats if the KV cache itself were
-so. Hence a copy: the KV cache stays complete, and the mirror can be dropped at any time.
+conversation that is most of the step, and two products of matrices take less than half as long.
+They need the values transposed, which would slow prompts and unrelated chats if the KV cache itself
+were so. Hence a copy: the KV cache stays complete, and the mirror can be dropped at any time.
 """
 
 import mmap
@@ -21,7 +21,7 @@ _TILED_FLASH = 64
 # Nearer the start, threads would wait for each other as long as the products save them.
 _LEAST_DEPTH_A_THREAD = 96
 _PADDING = 32
-_FIRST_BYTES = 2**26
+FIRST_BYTES = 2**26
 _COPIED_BYTES = 2**22
 _HEADERS_BYTES, _CELL_RECORD_BYTES = 2**12, 64  # Of a saved state, at most.
 _SCORES_BYTES = 2**25
@@ -85,7 +85,7 @@ class Mirror:
         if not self._surveyed:
             self._geometry, self._surveyed = attention.survey(graph, self._layers), True
             if self._geometry:  # Now, while the model loads: fresh memory is slow to come.
-                self._grow(self._geometry, _FIRST_BYTES // self._geometry.cell_bytes)
+                self._grow(self._geometry, FIRST_BYTES // self._geometry.cell_bytes)
         if self._geometry:
             self._graph_mask = attention.mask_of(graph)
             if self._wanted:
@@ -109,9 +109,8 @@ class Mirror:
                 own = self._serials[slot, :start] != self._serials[deepest.slot, :start]
                 columns += int(np.count_nonzero(own))
         attended = sum(run.length * (run.start + run.length) for run in runs)
-        fits = columns <= self._most_columns(geometry) and _padded(
-            columns
-        ) * tokens * geometry.heads <= len(self._scores)
+        scores = _padded(columns) * tokens * geometry.heads
+        fits = columns <= self._most_columns(geometry) and scores <= len(self._scores)
         return columns if fits and 2 * attended >= tokens * columns else 0
 
     def _operands(self, geometry: Geometry, runs: list[Run], most_columns: int) -> Operands:
@@ -183,8 +182,11 @@ class Mirror:
         positions = state[8 : -halves - 8].view(np.int32).reshape(run.length, -1)[:, 0]
         cells = state[-halves:].reshape(2, geometry.layers, -1)[..., 6:].view(np.float16)
         cells = cells.reshape(2, geometry.layers, run.length, geometry.kv_heads, geometry.width)
-        if (np.diff(positions) < 0).any():
-            cells = cells[:, :, positions.argsort()]
+        order = positions.argsort()
+        if not np.array_equal(positions[order], np.arange(run.start, run.start + run.length)):
+            raise RuntimeError("llama.cpp saved a state in an unknown form")
+        if (np.diff(order) < 0).any():
+            cells = cells[:, :, order]
         columns = slice(len(self._held), len(self._held) + run.length)
         self._keys[:, :, columns] = cells[0].transpose(0, 2, 1, 3)
         self._values[..., columns] = cells[1].transpose(0, 2, 3, 1)

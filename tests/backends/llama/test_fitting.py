@@ -20,7 +20,7 @@ def loaded(demand, capacity, *tenants):
 
 def test_with_room_a_model_gets_its_context_and_memory_to_park_conversations():
     grant = grant_for(CHAT, Capacity(64 * GB), [])
-    assert (grant.context, grant.memory) == (32768, CHAT.fixed + 3 * 2**17 * 32768)
+    assert (grant.context, grant.memory) == (32768, CHAT.fixed + 4 * 2**17 * 32768)
 
 
 @pytest.mark.parametrize("gigabytes", [7, 8, 10, 12, 16])

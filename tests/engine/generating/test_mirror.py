@@ -78,7 +78,7 @@ def test_logits_stay_the_same_whatever_befalls_the_sequences(
     tmp_path, monkeypatch, mirrored, heads
 ):
     # So that the mirror has to grow, and is filled in several pieces.
-    monkeypatch.setattr(mirror, "_FIRST_BYTES", 2**14)
+    monkeypatch.setattr(mirror, "FIRST_BYTES", 2**14)
     monkeypatch.setattr(mirror, "_COPIED_BYTES", 2**15)
     chance = random.Random(str(heads))
     with (

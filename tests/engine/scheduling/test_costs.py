@@ -28,6 +28,7 @@ def test_chats_alternate_only_where_a_batch_would_be_slower():
     assert share_batched(Simulation(seconds=batching_pays), chats=2) > 0.95
     assert share_batched(Simulation(seconds=small_batches_lose), chats=2) < 0.1
     assert share_batched(Simulation(seconds=small_batches_lose), chats=8) > 0.95
+    assert share_batched(Simulation(seconds=small_batches_lose, turns=False), chats=2) > 0.95
 
 
 def test_an_option_that_was_measured_at_a_bad_moment_is_tried_again():
