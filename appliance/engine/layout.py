@@ -34,9 +34,11 @@ class Layout:
     offload: Offload
     device: str
     memory: int
-    """Bytes of main memory, without `parking`."""
+    """Bytes of main memory that it cannot do without."""
     gpu_memory: int
     cache: int
+    extra: int = 0
+    """Bytes of main memory beyond that, for the mirror and `parking`."""
     parking: int = 0
 
 
@@ -81,7 +83,7 @@ def _with_caches(load: Load, model: Model, layout: Layout) -> Layout:
         fixed = SCRATCH_BYTES + 3 * 4 * shape.rows * model.vocabulary.size
         if (mirror := min(layout.cache, left // 3 - fixed)) > 0:
             shape, taken = replace(shape, mirror=mirror), mirror + fixed
-    return replace(layout, shape=shape, memory=layout.memory + taken, parking=left - taken)
+    return replace(layout, shape=shape, extra=left, parking=left - taken)
 
 
 def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> Layout:

@@ -62,7 +62,7 @@ def serve(pipe: Pipe, load: Load, protections: list[str]) -> None:
             device=layout.device,
             layers=model.layers,
             gpu_layers=max(0, sum(layout.offload.layers.values()) - 1),
-            memory=layout.memory + layout.parking,
+            memory=layout.memory + layout.extra,
             gpu_memory=layout.gpu_memory,
             threads=layout.shape.threads,
             protections=protections,

@@ -75,4 +75,5 @@ def test_the_mirror_is_for_plain_attention_and_within_the_grant(tmp_path, kind, 
     load = Load([str(path)], 256, **{"memory": 2**29, "device": "cpu"} | options)
     layout = lay_out(load)
     assert layout.shape.mirror == (layout.cache if mirrored else 0)
-    assert layout.memory + layout.parking == load.memory
+    assert layout.memory + layout.extra == load.memory
+    assert layout.parking + layout.shape.mirror <= layout.extra
