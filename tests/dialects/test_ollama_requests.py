@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.dialects.ollama.request import ChatBody, GenerateBody, only_loads, to_request
@@ -58,7 +58,6 @@ def test_a_keep_alive_that_is_no_duration_is_refused_by_name(given):
         chat(keep_alive=given)
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.integers(0, 999), st.integers(0, 59), st.integers(0, 59))
 def test_a_duration_adds_up_its_terms(hours, minutes, seconds):
     request = chat(keep_alive=f"{hours}h{minutes}m{seconds}s")

@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.engine.output.markers import Markers
+from appliance.engine.output.schemas import MAX_PROPERTIES
 from appliance.protocol.errors import Problem
 
 # Added to the logits: a row for each value of a byte of the mask. Faster than indexing by bits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 BIAS_BY_BYTE = np.where(_BITS, 0, -np.inf).astype(np.float32)
+
+# At an object's first key, the parser holds four items for each optional property.
+MAX_ITEMS_IN_ROW = 8 * MAX_PROPERTIES
 
 # Tokenising after this keeps SentencePiece from putting a space first. It merges with nothing.
 SENTINEL = "\x02"
@@ -68,7 +72,7 @@ class Lexicon:
         self._tokenizer = LLTokenizer(tokens, eos_token=sorted(vocabulary.end_tokens))
 
     def compile(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=MAX_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()
         if matcher.is_error():

@@ -125,6 +125,12 @@ class _Environment(SandboxedEnvironment):
         # Most look-ups are of a message's keys, which Jinja reaches only through an exception.
         if type(obj) is dict and attribute not in _METHODS[dict] and attribute in obj:
             return obj[attribute]
+        # Gemma's reads a namespace for every pair of messages. One holds only what was put there.
+        if type(obj) is _Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

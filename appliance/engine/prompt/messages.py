@@ -1,7 +1,7 @@
 """Turns as the `messages` that one template accepts."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, groupby, takewhile
 from typing import Any
@@ -18,7 +18,7 @@ To call one, write
 {{"name": NAME, "arguments": OBJECT}}
 </tool_call>
 Its result comes back in <tool_response> tags."""
-# Stands between a tool's result and a user's message, where a template wants an answer there.
+# Stands where a template wants an answer and the conversation has none.
 _NO_ANSWER = "…"
 
 
@@ -28,6 +28,7 @@ class Needs:
 
     content_in_parts: bool = False
     reasoning_in_every_answer: bool = False
+    text_in_every_answer: bool = False
     system_in_user_turn: bool = False
     one_system_turn: bool = False
     alternation: bool = False
@@ -35,6 +36,8 @@ class Needs:
     """Tools, calls and results written as text, in the Hermes format."""
     one_type_a_parameter: bool = False
     """`"type": "string"` in place of `["string", "null"]`."""
+    defaults_as_text: bool = False
+    """`"default": "1"` in place of `1`, beside `enum` or `oneOf`."""
     arguments_as_text: bool = False
     short_call_ids: bool = False
     """Nine letters and digits, as Mistral has them."""
@@ -54,7 +57,9 @@ def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObj
     if needs.general_tools:
         turns, tools = _in_general_format(turns, tools), []
     if needs.one_type_a_parameter:
-        tools = _with_single_types(tools)
+        tools = _with_each_object(tools, _single_type)
+    if needs.defaults_as_text:
+        tools = _with_each_object(tools, _default_as_text)
     turns = _with_system_merged(turns, needs)
     if needs.text_after_results:
         turns = list(_with_text_postponed(turns))
@@ -62,7 +67,7 @@ def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObj
     numbers = count()
     messages: list[JsonObject] = []
     for turn in _with_roles_in_order(turns, needs):
-        if needs.answer_after_results and turn.role == "user" and _ends_in_result(messages):
+        if needs.answer_after_results and turn.role == "user" and _awaits_answer(messages):
             messages.append({"role": "assistant", "content": _NO_ANSWER})
         messages += _messages(turn, numbers, needs)
     if needs.content_in_parts:
@@ -71,18 +76,30 @@ def arrange(turns: list[Turn], tools: list[JsonObject], needs: Needs) -> JsonObj
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
-def _with_single_types(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_with_single_types(inner) for inner in schema]
-    if not isinstance(schema, dict):
+def _with_each_object(value: Any, change: Callable[[JsonObject], JsonObject]) -> Any:
+    if isinstance(value, list):
+        return [_with_each_object(inner, change) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: _with_each_object(inner, change) for key, inner in change(value).items()}
+
+
+def _single_type(schema: JsonObject) -> JsonObject:
+    if not isinstance(types := schema.get("type"), list):
         return schema
-    if isinstance(types := schema.get("type"), list):
-        schema = schema | {"type": next((each for each in types if each != "null"), "string")}
-    return {key: _with_single_types(inner) for key, inner in schema.items()}
+    return schema | {"type": next((each for each in types if each != "null"), "string")}
 
 
-def _ends_in_result(messages: list[JsonObject]) -> bool:
-    return bool(messages) and messages[-1]["role"] == "tool"
+def _default_as_text(schema: JsonObject) -> JsonObject:
+    has_choices = any(isinstance(schema.get(keyword), list) for keyword in ("enum", "oneOf"))
+    if not has_choices or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": compact(schema["default"])}
+
+
+def _awaits_answer(messages: list[JsonObject]) -> bool:
+    """After a result, or a call that the user did not let run."""
+    return bool(messages) and (messages[-1]["role"] == "tool" or "tool_calls" in messages[-1])
 
 
 def _in_general_format(turns: list[Turn], tools: list[JsonObject]) -> list[Turn]:
@@ -162,6 +179,8 @@ def _with_roles_in_order(turns: list[Turn], needs: Needs) -> list[Turn]:
 
 def _messages(turn: Turn, numbers: Iterator[int], needs: Needs) -> Iterator[JsonObject]:
     message: JsonObject = {"role": turn.role, "content": turn.text}
+    if needs.text_in_every_answer and turn.role == "assistant" and not (turn.text or turn.calls):
+        message["content"] = _NO_ANSWER
     if turn.reasoning or (needs.reasoning_in_every_answer and turn.role == "assistant"):
         # Families differ in its name.
         message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)

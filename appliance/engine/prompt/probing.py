@@ -23,6 +23,10 @@ _CALL, _OTHER_CALL = (
     for n in range(2)
 )
 _CALLS = Turn("assistant", calls=[_CALL])
+_ODD_KEYS: tuple[tuple[JsonObject, str], ...] = (
+    ({"type": ["string", "null"]}, "one_type_a_parameter"),
+    ({"type": "integer", "enum": [1, 2], "default": 1}, "defaults_as_text"),
+)
 
 
 def needs_for_chat(render: Render) -> Needs:
@@ -35,6 +39,7 @@ def needs_for_chat(render: Render) -> Needs:
         ([_SYSTEM, *chat], "system_in_user_turn"),
         ([_SYSTEM, _ASKS, _ANSWERS, _LATE_SYSTEM, _ASKS_AGAIN], "one_system_turn"),
         ([_ANSWERS, _ASKS, _ASKS_AGAIN, _ANSWERS_AGAIN, _ASKS_LAST], "alternation"),
+        ([_ASKS, Turn("assistant"), _ASKS_AGAIN], "text_in_every_answer"),
     ):
         needs = _remedied(render, turns, [], needs, remedy)
     return needs
@@ -42,7 +47,7 @@ def needs_for_chat(render: Render) -> Needs:
 
 def needs_for_tools(render: Render, chat: Needs, *, offered: bool) -> Needs:
     """The needs of a conversation with calls in it, with or without tools on offer."""
-    tools = _tools("string") if offered else []
+    tools = _tools(type="string") if offered else []
     opening = [_SYSTEM, _ASKS, _CALLS]
     for in_user, as_text, (short, named) in product(
         (False, True), (False, True), ((False, False), (False, True), (True, False))
@@ -61,10 +66,8 @@ def needs_for_tools(render: Render, chat: Needs, *, offered: bool) -> Needs:
             break
     else:
         return replace(chat, general_tools=True)
-    if offered:
-        needs = _remedied(
-            render, opening, _tools(["string", "null"]), needs, "one_type_a_parameter"
-        )
+    for key, remedy in _ODD_KEYS if offered else ():
+        needs = _remedied(render, opening, _tools(**key), needs, remedy)
     explains = Turn("assistant", "probeAside", "A thought.", [_CALL])
     for turns, remedy in (
         ([_ASKS, Turn("assistant", calls=[_CALL, _OTHER_CALL])], "one_call_a_turn"),
@@ -81,8 +84,8 @@ def needs_for_tools(render: Render, chat: Needs, *, offered: bool) -> Needs:
     return needs
 
 
-def _tools(key_type: str | list[str]) -> list[JsonObject]:
-    properties = {"key": {"type": key_type, "description": "A key."}}
+def _tools(**key: object) -> list[JsonObject]:
+    properties = {"key": key | {"description": "A key."}}
     parameters = {"type": "object", "properties": properties, "required": ["key"]}
     names = ("probeTool", _CALL.name, _OTHER_CALL.name)
     functions = ({"name": name, "description": "A.", "parameters": parameters} for name in names)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import UUID4, BaseModel, Field, TypeAdapter
 
+from appliance.engine.output.schemas import MAX_PROPERTIES
 from appliance.protocol.errors import Problem
 from tests.engine.output.kit import schema_format, speaker
 
@@ -104,6 +105,11 @@ def test_schemas_as_zod_writes_them_are_held_by_grammar(schema, good, bad):
     assert speaker().may_say(json.dumps(good), format=schema_format(schema))
     assert say(json.dumps(good), schema).stop_reason == "stop"
     assert not speaker().may_say(json.dumps(bad), format=schema_format(schema))
+
+
+def test_the_most_properties_that_a_schema_may_have_may_all_be_optional():
+    properties = {f"k{number}": {"type": "null"} for number in range(MAX_PROPERTIES)}
+    assert speaker().may_say('{"k1400": null}', format=schema_format({"properties": properties}))
 
 
 def test_json_mode_gives_an_object():

@@ -77,8 +77,9 @@ def test_a_template_is_refused_only_for_a_known_reason():
             *(result("Zr"), result("Zq", "b"), user("Zw"), system("Zt"), assistant("Zb")),
             *(result("Zo", "unknown"), user("Zx")),
         ],
+        [user("Zu"), call('{"city": "Zc"}'), user("Zv"), thought("Hm."), user("Zw")],
     ],
-    ids=["plain", "unruly"],
+    ids=["plain", "unruly", "interrupted"],
 )
 @pytest.mark.parametrize("choice", ["auto", "none"])
 def test_nothing_of_a_conversation_with_tools_is_dropped(items, choice):
@@ -103,6 +104,7 @@ def test_schemas_as_pydantic_and_zod_write_them_are_accepted():
             "tags": {"type": "array", "items": {"type": "string"}},
             "items": {"type": "array"},
             "anything": {},
+            "level": {"type": "integer", "enum": [1, 2], "default": 1},
         },
         "additionalProperties": False,
     }

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.engine.native.model import Model
@@ -18,6 +18,7 @@ from tests.engine.prompt.kit import (
     system,
     user,
 )
+from tests.fuzz.damage import cases
 from tests.support.llama_source import vocabulary_file
 
 ONE_TURN = ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
@@ -45,7 +46,7 @@ def spacing_asker():
     return Asker(template, small_vocabulary(spaced=True))
 
 
-@settings(max_examples=100)
+@cases(2)
 @given(hostile_text, hostile_text)
 def test_any_text_arrives_whole_and_forges_no_marker(asker, first, second):
     items = [user([{"type": "text", "text": first}, {"type": "text", "text": second}])]
