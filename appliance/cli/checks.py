@@ -41,14 +41,16 @@ class Finding:
 
 
 async def examine(settings: Settings) -> list[Finding]:
-    findings = [*_volumes(settings), _key(settings), *_network(settings)]
+    findings = [*_volumes(settings), _key(settings)]
     try:
         async with Client.local(settings.admin_socket) as client:
             status, models = await client.status(), await client.models()
     except Unreachable:
+        findings += _network(settings)
         findings.append(Finding("warn", "service", "Not running here. `lmsp start` starts it."))
         findings += [*_ports(settings), *_certificate_files(settings.lan)]
     else:
+        findings += _running_network(settings, status.network["mode"])
         findings.append(Finding("ok", "service", f"Running at {status.network['url']}."))
         findings += [*_running_lan(status.network), *_models(models)]
     return findings + await _engine(settings)
@@ -116,6 +118,14 @@ def _network(settings: Settings) -> Iterator[Finding]:
         yield Finding("FAULT", "network", "LAN mode, but no LAN address. Bring the network up.")
     if settings.lan.enabled and not settings.lan.announce:
         yield Finding("ok", "announcing", "Off. With lan.announce, applications find the box.")
+
+
+def _running_network(settings: Settings, mode: str) -> Iterator[Finding]:
+    if (mode == "lan") == settings.lan.enabled:
+        yield from _network(settings)
+    else:
+        fix = "Give this command the service's LMSP_CONFIG, or restart the service on these."
+        yield Finding("warn", "network", f"It runs in {mode} mode, unlike these settings. {fix}")
 
 
 def _certificate_files(lan: LanSettings) -> Iterator[Finding]:

@@ -59,6 +59,9 @@ def test_in_lan_mode_the_network_the_announcement_and_the_certificate_are_checke
             box.set_address("192.168.77.2")
             wait_until(lambda: "Announcing" in service.log)
             found = findings(service)
+            service.config_file.write_text("")
+            assert "in lan mode" in findings(service)["warn", "network"]
+            service.config_file.write_text(profile("lan"))
         assert "FAULT" not in dict(found.keys())
         assert "LMSP Appliance" in found["ok", "announcing"]
         assert "Valid until" in found["ok", "certificate"]
