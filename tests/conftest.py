@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import models
+from tests.support.lan import Lan
 from tests.support.service import Service
 
 # The tests start Python dozens of times. With no bytecode kept, each start compiles the package.
@@ -38,6 +39,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture
+def lan():
+    with Lan() as lan:
+        yield lan
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,6 @@ from tests.page.browsing import (
     visit,
 )
 from tests.support import models
-from tests.support.lan import Lan
 from tests.support.needs import require
 from tests.support.qr import scan
 from tests.support.service import Service
@@ -30,12 +29,6 @@ from tests.support.service import Service
 pytestmark = pytest.mark.slow
 
 QUESTION = "Write a long story about a lighthouse."
-
-
-@pytest.fixture
-def lan():
-    with Lan() as lan:
-        yield lan
 
 
 @pytest.fixture

@@ -5,16 +5,18 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Thread
 from typing import Generic, TypeVar
 
 from appliance.backends.llama.entries import Entry, with_projectors
 from appliance.backends.llama.inspector import Case, Inspector
 from appliance.config import Settings
 from appliance.engine.inspect.messages import Facts
+from appliance.models.names import without_latest
 from appliance.models.pulled import PulledModels, volume_problem
 from appliance.models.volume import File, Found, merged, walk
 
@@ -25,7 +27,6 @@ T = TypeVar("T")
 _POLL_SECONDS = 2
 _REST_FACTOR = 300  # A large or slow folder is looked at more rarely, to keep an idle box idle.
 _CHECK_SECONDS = 2
-_CHECK_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,29 @@ class _Checks(Generic[T]):
     """
 
     def __init__(self) -> None:
-        # Not the loop's own threads, which a hung mount would use up.
-        self._threads = ThreadPoolExecutor(_CHECK_THREADS)
         self._begun: dict[object, tuple[asyncio.Future[T], float]] = {}
 
     async def run(self, subject: object, check: Callable[[], T]) -> asyncio.Future[T]:
         """The check, which may be an earlier one, and is not done if it is late."""
         if subject not in self._begun or self._begun[subject][0].done():
-            future = asyncio.get_running_loop().run_in_executor(self._threads, check)
-            self._begun[subject] = future, time.monotonic() + _CHECK_SECONDS
+            self._begun[subject] = _in_a_daemon_thread(check), time.monotonic() + _CHECK_SECONDS
         future, deadline = self._begun[subject]
         await asyncio.wait([future], timeout=deadline - time.monotonic())
         return future
+
+
+def _in_a_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """A pool's threads would be used up by a hung mount, and would hold up the process's exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)
 
 
 class Library:
@@ -106,7 +118,7 @@ class Library:
 
     def is_pending(self, name: str) -> bool:
         """Whether this names a file that has been seen and not inspected."""
-        wanted = name.strip().lower().removesuffix(":latest")
+        wanted = without_latest(name).lower()
         return any(
             wanted == known.lower()
             for seen in self._pending

@@ -224,7 +224,7 @@ async def test_a_hung_extra_folder_holds_up_no_other_and_no_change(tmp_path, mon
 
     def hanging(root, read_only):
         if root == far:
-            stuck.append(root)
+            stuck.append(threading.current_thread())
             mounted.wait(60)
         return walk(root, read_only)
 
@@ -235,7 +235,8 @@ async def test_a_hung_extra_folder_holds_up_no_other_and_no_change(tmp_path, mon
     for name in ("first.bin", "second.bin"):
         await models.change((volume / name).touch)
         await models.look()
-    assert (set(models.entries), stuck) == ({"old", "first.bin", "second.bin"}, [far])
+    assert set(models.entries) == {"old", "first.bin", "second.bin"}
+    assert [thread.daemon for thread in stuck] == [True]  # So it cannot hold up the exit.
     changed.clear()
     mounted.set()
     await changed.wait()
