@@ -1,6 +1,6 @@
 """Compares the image's llama.cpp with a native build: give both the same GGUF file.
 
-It prints tokens per second of processor time on one thread, which other load disturbs least.
+It prints tokens per second on all cores, so leave the machine alone meanwhile.
 """
 
 import os
@@ -10,18 +10,19 @@ import time
 
 import llama_cpp as llama
 
+from appliance.engine.hardware import default_threads
 from appliance.engine.native import library
 
-PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 32, 3
+PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 96, 3
 
 
 def rate(context: llama.llama_context_p, batches: list[int]) -> float:
-    start = time.process_time()
+    start = time.perf_counter()
     for size in batches:
         tokens = (llama.llama_token * size)(*range(100, 100 + size))
         if llama.llama_decode(context, llama.llama_batch_get_one(tokens, size)) != 0:
             sys.exit("llama.cpp could not decode.")
-    return sum(batches) / (time.process_time() - start)
+    return sum(batches) / (time.perf_counter() - start)
 
 
 def main() -> None:
@@ -31,7 +32,7 @@ def main() -> None:
     if not model:
         sys.exit(f"llama.cpp could not load {sys.argv[1]}.")
     settings = llama.llama_context_default_params()
-    settings.n_threads = settings.n_threads_batch = 1
+    settings.n_threads = settings.n_threads_batch = default_threads()
     context = llama.llama_init_from_model(model, settings)
     rounds = []
     for _ in range(ROUNDS):

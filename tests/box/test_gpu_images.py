@@ -49,7 +49,7 @@ def test_the_config_may_choose_the_processor_and_then_no_driver_is_loaded(varian
 def test_the_cuda_module_lacks_no_library_but_the_drivers(variant):
     with Container("--env=LMSP_ENGINE__DEVICE=cpu", variant=variant) as box:
         # llama.cpp has loaded its own libraries by the time that it loads the module.
-        loaded = "LD_PRELOAD=/usr/local/lib/llama/libggml.so"
+        loaded = "LD_PRELOAD=/usr/local/lib/llama/libggml-base.so"
         listing = box.start().run("env", loaded, "ldd", "/usr/local/lib/llama/gpu/libggml-cuda.so")
     missing = {line.split()[0] for line in listing.splitlines() if "not found" in line}
     assert missing == {"libcuda.so.1"}
