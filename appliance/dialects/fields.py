@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, ParamSpec, TypeVar
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationError, model_validator
 
-from appliance.protocol.base import Input, WholeFloats, invalid_request
+from appliance.protocol.base import Input, invalid_request
 from appliance.protocol.errors import Problem
 from appliance.protocol.items import ImagePart
 from appliance.protocol.requests import MAX_ITEMS
@@ -69,7 +69,6 @@ TextOr = Annotated[
     Annotated[str, Tag("text")] | Annotated[Many[T], Tag("list")], Discriminator(_text_or_list)
 ]
 ImageData = Annotated[str, AfterValidator(lambda data: ImagePart(data=data).data)]
-TopLogprobs = Annotated[int, Field(strict=True, ge=0, le=20), WholeFloats]
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Reasoning = bool | Literal["low", "medium", "high"] | None

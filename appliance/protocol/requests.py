@@ -21,6 +21,7 @@ Fraction = Annotated[Float, Field(ge=0, le=1)]
 Penalty = Annotated[Float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=1024)]
 KeepAlive = Annotated[Float, Field(ge=-1e9, le=1e9)]
+TopLogprobs = Annotated[int, Field(strict=True, ge=0, le=20), WholeFloats]
 Truncation = Literal["disabled", "auto"]
 
 
@@ -89,7 +90,7 @@ class ResponseRequest(Sampling):
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[Float, Field(ge=-100, le=100)]
     ] = Field(default={}, fail_fast=True)
     """By token id. -100 bans a token."""
-    logprobs: Annotated[int, Field(strict=True, ge=0, le=20), WholeFloats] | None = None
+    logprobs: TopLogprobs | None = None
     """Report each answer token's log-probability, with this many of the likeliest others."""
     n: Annotated[int, Field(strict=True, ge=1, le=MAX_CHOICES), WholeFloats] = 1
     """How many choices to generate."""

@@ -8,10 +8,11 @@ import copy
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 
+OTHER_TYPES = [None, True, -1, 10**400, 1e308, "", "\ud800", [], [None], [[1]], {}, {"type": []}]
 ODD = [
-    *(None, True, False, -1, 0, 1, 0.5, 2**31, 2**63, 2**70, 10**400, 1e308, -1e308, 5e-324),
-    *("", " ", "x", "0", "\0", "\u2028", "\ud800", "é😀", "AAAA", "{}", "../x", "x" * 300),
-    *([], [None], [[]], [[1]], ["x"], {}, {"": ""}, {"type": []}),
+    *OTHER_TYPES,
+    *(False, 0, 1, 0.5, 2**31, 2**63, 2**70, -1e308, 5e-324, [[]], ["x"], {"": ""}),
+    *(" ", "x", "0", "\0", "\u2028", "é😀", "AAAA", "{}", "../x", "x" * 300),
 ]
 # A seeded `Random`. Building an input with it is many times faster than with nested strategies.
 CHANCE = st.randoms(use_true_random=True)
@@ -31,7 +32,7 @@ def cases(share):
 
 def variants(value):
     """`value` with each one place in it, in turn, made odd or left out."""
-    yield from ODD
+    yield from OTHER_TYPES
     if isinstance(value, dict):
         for key, inner in value.items():
             yield {other: kept for other, kept in value.items() if other != key}

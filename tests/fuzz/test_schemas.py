@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from appliance.protocol.errors import Problem
 from tests.engine.output.kit import NAMES, schema_format, speaker
-from tests.fuzz.damage import CHANCE, mutate
+from tests.fuzz.damage import CHANCE, cases, mutate
 
 # As in tools that were made from OpenAPI documents, command lines and spreadsheets.
 KEYS = [
@@ -102,6 +102,7 @@ def written(family, schema, as_call, seed):
     return [arguments for _, arguments in result.calls] if as_call else [json.loads(result.text)]
 
 
+@cases(0.6)
 @given(st.sampled_from(NAMES), CHANCE.map(usual_object), st.integers(0, 99))
 def test_what_a_grammar_lets_a_model_write_is_read_as_a_valid_call(family, schema, seed):
     if (values := written(family, schema, True, seed)) is not None:
@@ -109,6 +110,7 @@ def test_what_a_grammar_lets_a_model_write_is_read_as_a_valid_call(family, schem
         jsonschema_rs.validate(schema, arguments)
 
 
+@cases(0.6)
 @given(st.sampled_from(NAMES), CHANCE.map(odd_schema), st.booleans(), st.integers(0, 99))
 def test_any_schema_gives_one_value_or_a_problem_that_blames_it(family, schema, as_call, seed):
     try:

@@ -14,14 +14,13 @@ from appliance.dialects.fields import (
     Many,
     Refusal,
     TextOr,
-    TopLogprobs,
     converter,
     unsupported,
 )
 from appliance.dialects.ollama.options import Options, RunBody
 from appliance.protocol import items
 from appliance.protocol.base import Bool, JsonObject
-from appliance.protocol.requests import MAX_TOOLS, OutputFormat, ResponseRequest, Tool
+from appliance.protocol.requests import MAX_TOOLS, OutputFormat, ResponseRequest, Tool, TopLogprobs
 
 _NO_DEBUG = Refusal("the rendered prompt is not shown; leave it out", unless=(False,))
 _NO_PICTURES = Refusal("the appliance answers in text only", unless=(0,))

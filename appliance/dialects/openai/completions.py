@@ -2,12 +2,12 @@
 
 from pydantic import Field, field_validator
 
-from appliance.dialects.fields import Many, Refusal, TopLogprobs, converter, unsupported
+from appliance.dialects.fields import Many, Refusal, converter, unsupported
 from appliance.dialects.openai.chunks import ChunkStream, envelope, usage_object
 from appliance.dialects.openai.shared import Generation, StreamOptions, texts_only
 from appliance.protocol.base import Bool, Int, JsonObject
 from appliance.protocol.events import Delta, TextDelta
-from appliance.protocol.requests import Positive, ResponseRequest
+from appliance.protocol.requests import Positive, ResponseRequest, TopLogprobs
 from appliance.protocol.responses import Logprob, Response
 
 _PREFIX, _KIND = "cmpl-", "text_completion"

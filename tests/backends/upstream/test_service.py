@@ -19,7 +19,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 WITHOUT_ENGINE = """
 import sys
 sys.modules.update(dict.fromkeys("llama_cpp numpy gguf llguidance PIL jsonschema_rs".split()))
+from appliance.backends.upstream import backend
 from appliance.cli import main
+backend._OPENING_SECONDS = 0  # Or requests would wait that long for the frozen upstream.
 main()
 """
 

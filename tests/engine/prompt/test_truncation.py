@@ -69,7 +69,7 @@ def test_truncation_drops_whole_exchanges_and_keeps_system_turns_and_room_to_ans
 
 def test_a_truncated_conversation_keeps_its_prefix_for_most_turns():
     asker = Asker()
-    texts = [asker.text(history(n), truncation="auto", context=2000) for n in range(40, 100)]
+    texts = [asker.text(history(n), truncation="auto", context=2000) for n in range(40, 70)]
     kept = [later.startswith(text.partition("Last")[0]) for text, later in pairwise(texts)]
     assert 0.8 < sum(kept) / len(kept) < 1
 

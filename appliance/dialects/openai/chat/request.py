@@ -13,7 +13,6 @@ from appliance.dialects.fields import (
     Many,
     Refusal,
     TextOr,
-    TopLogprobs,
     converter,
 )
 from appliance.dialects.openai.shared import (
@@ -42,6 +41,7 @@ from appliance.protocol.requests import (
     ResponseRequest,
     Tool,
     ToolChoice,
+    TopLogprobs,
 )
 
 _NO_AUDIO = Refusal("the appliance answers in text only", unless=(["text"],))

@@ -12,7 +12,6 @@ from appliance.dialects.fields import (
     Many,
     Refusal,
     TextOr,
-    TopLogprobs,
     converter,
     unsupported,
 )
@@ -26,7 +25,7 @@ from appliance.dialects.openai.shared import (
     Schema,
 )
 from appliance.protocol.base import Bool, JsonObject
-from appliance.protocol.requests import MAX_TOOLS, ResponseRequest, Truncation
+from appliance.protocol.requests import MAX_TOOLS, ResponseRequest, TopLogprobs, Truncation
 from appliance.protocol.responses import Response
 
 
