@@ -39,7 +39,7 @@ STREAM = """async (answers) => {
         return { ...result, whole: text.node.innerHTML };
     });
 }"""
-# Adds paragraphs one at a time, and has the browser lay each out.
+# Begins one paragraph at a time, which leaves two blocks open, and has the browser lay them out.
 PARAGRAPHS = """async (count) => {
     const { GrowingText } = await import("./static/chat/growing-text.js");
     const text = new GrowingText();
@@ -47,7 +47,7 @@ PARAGRAPHS = """async (count) => {
     let draw;
     window.setTimeout = (callback) => (draw = callback);
     for (let number = 0; number < count; number++) {
-        text.append(`${number}\\n\\n`);
+        text.append(`\\n\\n${number}`);
         draw();
         text.node.offsetHeight;
     }
@@ -136,6 +136,6 @@ def test_a_new_paragraph_has_the_browser_style_and_place_few_of_the_earlier_ones
     drawn = chat.evaluate(PARAGRAPHS, 330)
     trace = json.loads(browser.stop_tracing())["traceEvents"]
     styled = sum(event.get("args", {}).get("elementCount", 0) for event in trace)
-    assert 330 <= styled < 330 * 10
+    assert 330 <= styled < 330 * 15
     assert drawn["shown"].split() == [str(number) for number in range(330)]
     assert drawn["siblings"] < 40
