@@ -8,7 +8,7 @@ from appliance.engine.hardware import default_threads, why_no_gpu
 from appliance.engine.messages import Gpu, Load
 from appliance.engine.native import library
 from appliance.engine.native.context import Context, Shape
-from appliance.engine.native.mirror import SCRATCH_BYTES
+from appliance.engine.native.mirror import SCRATCH_BYTES, SUITS_THE_PROCESSOR
 from appliance.engine.native.model import Model, tensor_sizes
 from appliance.engine.offload import DRIVER_MEMORY, Offload, Weights, fit
 from appliance.engine.prompt.images import DECODING_MEMORY
@@ -76,9 +76,8 @@ def _with_caches(load: Load, model: Model, layout: Layout) -> Layout:
         return layout
     shape, taken = layout.shape, 0
     left = min(max(_LEAST_FOR_CACHES, 3 * layout.cache), load.memory - layout.memory)
-    if load.kv_type == "f16" and not (
-        shape.on_gpu or load.projector or model.window or model.recurrent
-    ):
+    plain = load.kv_type == "f16" and not (load.projector or model.window or model.recurrent)
+    if plain and SUITS_THE_PROCESSOR and not shape.on_gpu:
         # For the sampler that the mirror attaches, llama.cpp keeps three more arrays of logits.
         fixed = SCRATCH_BYTES + 3 * 4 * shape.rows * model.vocabulary.size
         if (mirror := min(layout.cache, left // 3 - fixed)) > 0:

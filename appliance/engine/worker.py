@@ -46,7 +46,8 @@ def serve(pipe: Pipe, load: Load, protections: list[str]) -> None:
             # A GPU's first step of a new size is slow, which would make batches look like a loss.
             turns = not context.on_gpu
             planner = Planner(costs, context.batch, context.rows, context.rewinds, turns)
-            generator = Generator(context, planner, layout.parking, pipe.send, preparer.forget)
+            parking = layout.parking + (0 if context.is_mirrored else layout.shape.mirror)
+            generator = Generator(context, planner, parking, pipe.send, preparer.forget)
             loop = Loop(pipe, Generate, preparer.prepare, generator, context.interrupt)
     except OSError as error:
         detail = f"Cannot read {error.filename}: {error.strerror}. Check the file and its owner."

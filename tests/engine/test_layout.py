@@ -9,6 +9,7 @@ from appliance.engine.layout import lay_out
 from appliance.engine.messages import Gpu, Load
 from appliance.engine.native import library
 from appliance.engine.native.context import Context
+from appliance.engine.native.mirror import SUITS_THE_PROCESSOR
 from appliance.engine.native.model import Model
 from appliance.engine.offload import DRIVER_MEMORY
 from appliance.protocol.errors import Problem
@@ -45,7 +46,7 @@ def test_a_model_loads_with_its_experts_left_behind_and_computes_the_same(lay_ou
     _, tight = lay_out_with(HEADROOM + whole.gpu_memory - 1000)
     _, none = lay_out_with(2**33, "cpu")
     assert (whole.device, none.device) == ("Card", "CPU")
-    assert whole.shape.mirror == 0 < none.shape.mirror
+    assert (whole.shape.mirror, bool(none.shape.mirror)) == (0, SUITS_THE_PROCESSOR)
     assert (whole.offload.experts_from, tight.offload.experts_from) == (0, 1)
     assert sum(tight.offload.layers.values()) == LAYERS + 1
     assert whole.gpu_memory - tight.gpu_memory == tight.memory - whole.memory > 0
@@ -63,7 +64,7 @@ def test_a_full_gpu_is_refused_if_it_was_asked_for_and_else_reported_unused(lay_
 @pytest.mark.parametrize(
     ("kind", "options", "mirrored"),
     [
-        ("llama", {}, True),
+        ("llama", {}, SUITS_THE_PROCESSOR),
         ("llama", {"kv_type": "q8_0"}, False),
         ("llama", {"memory": 150 * 2**20}, False),
         ("gemma3", {}, False),

@@ -123,6 +123,7 @@ def rewrite(graph: Graph, geometry: Geometry, operands: Operands) -> None:
         result = _view(arena, result, width, heads, tokens, 4 * width * tokens, 4 * width, 0)
 
         graph.insert(place, result)
+        # Its other sources stay, as llama.cpp fills its own mask whether or not it is used.
         node.op, node.sources[0] = operation("CONT"), result
     graph.finish()
 

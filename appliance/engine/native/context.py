@@ -82,6 +82,11 @@ class Context:
             )
             self._watcher = Watcher(pointer, self._spare, self._mirror.on_graph)
 
+    @property
+    def is_mirrored(self) -> bool:
+        """Known after the first step."""
+        return bool(self._mirror and self._mirror.suits_the_model)
+
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)

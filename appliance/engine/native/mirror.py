@@ -7,6 +7,7 @@ were so. Hence a copy: the KV cache stays complete, and the mirror can be droppe
 """
 
 import mmap
+import platform
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ FIRST_BYTES = 2**26
 _COPIED_BYTES = 2**22
 _HEADERS_BYTES, _CELL_RECORD_BYTES = 2**12, 64  # Of a saved state, at most.
 _SCORES_BYTES = 2**25
+SUITS_THE_PROCESSOR = platform.machine() == "x86_64"
+"""On Arm, the matrix kernel sums in 16 bits, which loses several percent in a long context."""
 SCRATCH_BYTES = _COPIED_BYTES + _SCORES_BYTES
 
 
@@ -57,11 +60,16 @@ class Mirror:
         # What each column of the mirror holds. A slot's columns come in order of position.
         self._held = self._positions = np.zeros(0, np.int64)
         self._keys = self._values = np.zeros((0, 0, 0, 0), np.float16)
-        self._copied = np.empty(_COPIED_BYTES // 2, np.int16)
+        self._copied = np.empty(_COPIED_BYTES, np.uint8)
         self._scores = np.frombuffer(mmap.mmap(-1, _SCORES_BYTES, mmap.MAP_PRIVATE), np.float32)
         self._wanted: Operands | None = None
         self._built: Operands | None = None
         self._graph_mask: Tensor | None = None
+
+    @property
+    def suits_the_model(self) -> bool:
+        """Known after the first step."""
+        return self._geometry is not None
 
     def share(self, source: int, target: int) -> None:
         self._serials[target] = self._serials[source]
@@ -98,13 +106,19 @@ class Mirror:
             raise RuntimeError("a step ran on another graph than was prepared")
 
     def _columns_if_worthwhile(self, geometry: Geometry, runs: list[Run]) -> int:
-        """Every token pays for every column, so sequences must have half of them in common."""
+        """Every token pays for every column, so it must see half of them on average.
+
+        Sequences that share no cell may be different devices', and are never mixed: a masked value
+        is multiplied by 0, so one that has overflowed would spoil every answer in the step.
+        """
         tokens = sum(run.length for run in runs)
         deepest = max(runs, key=lambda run: run.start)
         if tokens >= _TILED_FLASH or deepest.start < self._least_depth:
             return 0
         columns = deepest.start + tokens
         for slot, start, _ in runs:
+            if self._serials[slot, 0] != self._serials[deepest.slot, 0]:
+                return 0
             if slot != deepest.slot:
                 own = self._serials[slot, :start] != self._serials[deepest.slot, :start]
                 columns += int(np.count_nonzero(own))
@@ -116,6 +130,7 @@ class Mirror:
     def _operands(self, geometry: Geometry, runs: list[Run], most_columns: int) -> Operands:
         if most_columns > self._values.shape[-1]:
             self._grow(geometry, most_columns + most_columns // 2)
+        dropped = self._drop_others(runs)
         seen = self._catch_up(geometry, runs)
         first = len(self._held)
         for run in runs:
@@ -130,17 +145,23 @@ class Mirror:
         ):
             columns, mask = np.empty(tokens, np.int32), np.empty(shape, np.float32)
             operands = Operands(self._keys, self._values, columns, mask, self._scores)
+        if dropped or operands is not self._built:  # For the same reason, padding holds nothing.
+            padding = slice(len(self._held), shape[1])
+            self._keys[:, :, padding] = self._values[..., padding] = 0
         operands.columns[:] = range(first, first + tokens)
         _write_mask(operands.mask, runs, seen)
         return operands
 
+    def _drop_others(self, runs: list[Run]) -> bool:
+        """Drop the first column that none of the runs sees, and all after it, if there is one."""
+        needed = self._seen_by(runs).any(axis=0)
+        kept = len(needed) if needed.all() else needed.argmin()
+        self._held, self._positions = self._held[:kept], self._positions[:kept]
+        return bool(kept < len(needed))
+
     def _catch_up(self, geometry: Geometry, runs: list[Run]) -> NDArray[np.bool_]:
-        """Hold the cells from before these runs, and no others. Returns `_seen_by` them."""
+        """Copy the cells from before these runs that are missing. Returns `_seen_by` them."""
         seen = self._seen_by(runs)
-        if not (needed := seen.any(axis=0)).all():
-            kept = needed.argmin()
-            self._held, self._positions = self._held[:kept], self._positions[:kept]
-            seen = seen[:, :kept]
         if np.count_nonzero(seen) == sum(run.start for run in runs):
             return seen
         stride = (_COPIED_BYTES - _HEADERS_BYTES) // (geometry.cell_bytes + _CELL_RECORD_BYTES)
@@ -175,22 +196,29 @@ class Mirror:
             array.fill(0)
 
     def _copy(self, geometry: Geometry, run: Run) -> None:
-        """A state is 16 bytes, a record for each cell that begins with its position, 16 bytes, and
-        then the keys of each layer and the values of each, all with 12 bytes before them."""
-        state = self._copied[: self._read(run, self._copied.view(np.uint8).data) // 2]
-        halves = 2 * geometry.layers * (6 + run.length * geometry.kv_heads * geometry.width)
-        positions = state[8 : -halves - 8].view(np.int32).reshape(run.length, -1)[:, 0]
-        cells = state[-halves:].reshape(2, geometry.layers, -1)[..., 6:].view(np.float16)
-        cells = cells.reshape(2, geometry.layers, run.length, geometry.kv_heads, geometry.width)
-        order = positions.argsort()
-        if not np.array_equal(positions[order], np.arange(run.start, run.start + run.length)):
-            raise RuntimeError("llama.cpp saved a state in an unknown form")
-        if (np.diff(order) < 0).any():
-            cells = cells[:, :, order]
+        size = self._read(run, self._copied.data)
+        keys, values = _unpack(self._copied[:size], geometry, run)
         columns = slice(len(self._held), len(self._held) + run.length)
-        self._keys[:, :, columns] = cells[0].transpose(0, 2, 1, 3)
-        self._values[..., columns] = cells[1].transpose(0, 2, 3, 1)
+        self._keys[:, :, columns] = keys.transpose(0, 2, 1, 3)
+        self._values[..., columns] = values.transpose(0, 2, 3, 1)
         self._hold(run)
+
+
+def _unpack(state: NDArray[np.uint8], geometry: Geometry, run: Run) -> NDArray[np.float16]:
+    """The keys and the values of a saved run, by layer, position, head and component.
+
+    A state has a header, a record for each cell that begins with its position, a second header, and
+    then a block of keys for each layer and one of values, each with a header of its own.
+    """
+    header, block_header = 16, 12
+    blocks = 2 * geometry.layers * block_header + run.length * geometry.cell_bytes
+    positions = state[header : -blocks - header].view(np.int32).reshape(run.length, -1)[:, 0]
+    order = positions.argsort()
+    if not np.array_equal(positions[order], np.arange(run.start, run.start + run.length)):
+        raise RuntimeError("llama.cpp saved a state in an unknown form")
+    cells = state[-blocks:].reshape(2, geometry.layers, -1)[..., block_header:].view(np.float16)
+    cells = cells.reshape(2, geometry.layers, run.length, geometry.kv_heads, geometry.width)
+    return cells[:, :, order] if (np.diff(order) < 0).any() else cells
 
 
 def _write_mask(mask: NDArray[np.float32], runs: list[Run], seen: NDArray[np.bool_]) -> None:

@@ -56,6 +56,7 @@ class Twins:
             rows += range(last - outputs + 1, last + 1)
         self.both(Context.compute)
         with_it, without = self.both(lambda context: np.array([*map(context.logits, rows)]))
+        assert np.isfinite(with_it).all()
         return np.abs(with_it - without).max()
 
 
@@ -100,18 +101,28 @@ def test_logits_stay_the_same_whatever_befalls_the_sequences(
 def test_only_plain_attention_in_every_layer_is_mirrored(tiny, mirrored, kind, used):
     with closing(Twins(tiny(kind))) as twins:
         assert max(twins.step({0: count}) for count in (300, 5, 1, 1)) < ROUNDING
+        assert twins.contexts[0].is_mirrored == used
     assert mirrored == ([5, 1] if used else [])
 
 
 def test_it_is_left_out_where_it_would_not_pay_or_not_fit(tiny, mirrored):
     with closing(Twins(tiny("llama"), budget=400 * 512)) as twins:
-        for counts in ({0: 80}, {0: 1}, {0: 170}, {1: 250}, {2: 250}, {0: 1, 1: 1, 2: 1}, {1: 64}):
+        for counts in ({0: 80}, {0: 1}, {0: 170}, {1: 250}, {2: 250}, {0: 1, 1: 1}, {1: 64}):
             twins.step(counts)
         assert not mirrored
         twins.step({0: 2})
         twins.step({0: 200})
         twins.step({0: 3})
     assert mirrored == [2]
+
+
+def test_values_that_have_overflowed_do_not_reach_the_next_conversation(tiny, mirrored):
+    with closing(Twins(tiny("llama"))) as twins:
+        twins.step({0: 300, 1: 200})
+        twins.step({0: 1})
+        twins.contexts[0]._mirror._values[:] = np.inf
+        assert max(twins.step({1: 1}) for _ in range(40)) < ROUNDING
+    assert len(mirrored) >= 3
 
 
 def test_a_repeated_request_gives_the_same_numbers_to_the_last_bit(rig, mirrored):
