@@ -83,6 +83,19 @@ def test_the_worker_is_sandboxed_in_the_container(box):
     assert "seccomp" in status
 
 
+def test_in_the_container_it_is_the_sandbox_that_refuses_each_attempt(box):
+    for name in ("stage.py", "worker.py"):
+        source = (ROOT / "tests" / "engine" / "confinement" / name).read_text()
+        box.podman("exec", "--interactive", box.name, "tee", f"/tmp/{name}", input=source)
+    free, cpu, gpu = (
+        json.loads(box.run("python", "/tmp/stage.py", mode)) for mode in ("free", "cpu", "gpu")
+    )
+    assert all(free["worked"].values())
+    for confined in (cpu, gpu):
+        assert confined["failed"] == []
+        assert [name for name, worked in confined["worked"].items() if worked] == []
+
+
 def test_the_owner_sees_requests_refusals_and_metrics_and_the_doctor_finds_no_fault(box):
     visitor = box.run("lmsp", "token", "visitor")
     with box.http(visitor) as client:
