@@ -113,7 +113,7 @@ def test_a_damaged_model_works_or_is_refused_with_a_reason(service, admin, model
             admin.post(path, json={"model": name, "input": "Hi", "max_output_tokens": 3, **fields}),
         ):
             assert reply.status_code != 500, f"{name}: {reply.text}"
-        # JSON has no NaN, so one would come as null.
-        assert not re.search(r'"logprob":null|\[null|,null', reply.text), f"{name}: {reply.text}"
+        # JSON has no NaN: one encoder writes it all the same, and another writes null.
+        assert not re.search(r'"logprob":null|[\[,](null|NaN)', reply.text), f"{name}: {reply.text}"
         event(reply.json().get("code", reply.status_code))
         admin.delete(f"{API}/models/{name}").raise_for_status()

@@ -68,11 +68,11 @@ class Checkpoint:
         return (self.folder / name).is_file()
 
     def read(self, name: str, shape: type[T]) -> T:
-        if not self.has(name):
-            raise Unconvertible(f"it has no {name}")
         try:
             text = (self.folder / name).read_bytes().removeprefix(BOM_UTF8)
             return msgspec.json.decode(text, type=shape)
+        except OSError as error:
+            raise Unconvertible(f"it has no {name} ({error.strerror})") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Unconvertible(f"its {name} is not as expected ({error})") from None
 

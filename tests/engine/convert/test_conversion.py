@@ -100,6 +100,7 @@ def test_a_llama_that_would_compute_something_else_is_refused(tmp_path, changes,
     ("file", "old", "new", "reason"),
     [
         ("modules.json", "models.Transformer", "models.Dense", "Dense module"),
+        ("modules.json", "1_Pooling", "x" * 300, "it has no x"),
         ("1_Pooling/config.json", "cls_token", "max_tokens", "pools by max_tokens"),
         ("model.safetensors", '"F32"', '"I32"', "quantised already"),
         ("model.safetensors", '"F32"', '"F16"', "does not match its shape"),
