@@ -156,7 +156,7 @@ def test_what_cannot_be_converted_says_why_and_leaves_nothing(hub, service, admi
     assert hub.downloads == [("config.json", 0)]
     (write_llama(tmp_path / "bad") / "model.safetensors").write_bytes(b"\xff" * 100)
     hub.add("o/bad", tmp_path / "bad")
-    assert "its files are malformed" in refusal(admin, "o/bad")
+    assert "wrong with its model.safetensors" in refusal(admin, "o/bad")
     assert not list(service.models_dir.rglob("*.safetensors"))
 
 
