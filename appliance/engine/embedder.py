@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from appliance.engine.messages import Cancel, Embed, Embedded, Message
+from appliance.engine.messages import Cancel, Embed, Embedded, Failed, Message
 from appliance.engine.native.context import Context
 from appliance.engine.native.vocabulary import Vocabulary
 from appliance.protocol.errors import Problem
 
 # Attention costs the square of a step's tokens, across texts too. Only a GPU gains by more.
 _STEP_TOKENS = 256
+_DAMAGED = "The model's vector holds no numbers: its weights are damaged. Fetch it again."
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Embedding:
     texts: list[list[int]]
     dimensions: int | None
     vectors: list[bytes] = field(default_factory=list)
+    finite: bool = True
 
 
 class Embedder:
@@ -61,12 +63,15 @@ class Embedder:
         self._context.compute()
         for slot, embedding in enumerate(members):
             vector = self._context.embedding(slot)[: embedding.dimensions]
-            unit = vector / (np.linalg.norm(vector) or 1)
-            embedding.vectors.append(unit.astype("<f4").tobytes())
+            length = np.linalg.norm(vector)
+            embedding.finite &= bool(np.isfinite(length))
+            embedding.vectors.append((vector / (length or 1)).astype("<f4").tobytes())
         self._context.clear()
         for embedding in dict.fromkeys(members):
             queue.popleft()
-            if len(embedding.vectors) < len(embedding.texts):
+            if not embedding.finite:
+                self._send(Failed("invalid_output", _DAMAGED, job=embedding.job))
+            elif len(embedding.vectors) < len(embedding.texts):
                 queue.append(embedding)
             else:
                 tokens = sum(map(len, embedding.texts))

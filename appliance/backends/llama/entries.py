@@ -49,7 +49,8 @@ class Entry:
     def demand(self) -> Demand:
         facts, settings = self.facts, self.settings
         # A projector's scratch is about as large as its weights.
-        projector = 2 * self.projector.files[0].size if self.projector else 0
+        vision = self.projector
+        projector = 2 * vision.files[0].size + vision.facts.memory if vision else 0
         return Demand(
             model=self.id,
             fixed=facts.memory + projector + _SLACK,

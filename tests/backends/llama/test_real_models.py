@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import io
+import shutil
 
+import gguf
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
@@ -49,6 +51,15 @@ async def test_texts_embed_the_same_alone_and_batched_and_within_their_limits(tm
             await embed(["cat"], dimensions=385)
         with pytest.raises(Problem, match="cannot do that"):
             await answer(worker, "Hello")
+
+
+async def test_damaged_weights_give_an_error_and_no_vector(tmp_path):
+    damaged = shutil.copy(models.embedder(), tmp_path / "damaged.gguf")
+    tensors = gguf.GGUFReader(damaged, "r+").tensors
+    next(each for each in tensors if "ffn_down.weight" in each.name).data[0] = np.nan
+    async with running(damaged, tmp_path, embeddings=True) as worker:
+        with pytest.raises(Problem, match="weights are damaged"):
+            await worker.embed(EmbeddingRequest(model="m", input=["cat"]), "phone")
 
 
 async def test_a_follow_up_about_an_image_does_not_read_it_again(tmp_path):
