@@ -1,13 +1,6 @@
 import pytest
 
-from tests.support.lan import Lan
 from tests.support.service import ROOT, Service
-
-
-@pytest.fixture
-def lan():
-    with Lan() as lan:
-        yield lan
 
 
 @pytest.fixture

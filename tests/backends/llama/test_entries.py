@@ -36,3 +36,9 @@ def test_a_projector_joins_only_the_models_that_are_clearly_its_own(
     paired = with_projectors(entries)
     assert [each.id for each in paired if each.projector] == [each.id for each in entries[:owners]]
     assert len([each for each in paired if each.fault]) == (0 if owners else 1)
+
+
+def test_a_model_with_a_projector_asks_for_the_memory_to_decode_an_image():
+    model = entry("gem", width=64, capabilities=CHAT)
+    (seeing,) = with_projectors([model, entry("mmproj-gem", projector=True, memory=1000)])
+    assert seeing.demand.fixed == model.demand.fixed + 1000
