@@ -29,6 +29,7 @@ class Box:
     def __init__(self, idle_seconds=600):
         self.residency = Residency(lambda: Capacity(100), idle_seconds)
         self.workers, self.loads, self.faults = [], [], []
+        self.requests = []  # The loop holds a task only weakly.
         self.loading = asyncio.Event()
         self.loading.set()
 
@@ -58,6 +59,7 @@ class Box:
     async def begin(self, demand):
         """A request that lasts until the returned task is cancelled."""
         request = asyncio.create_task(self.use(demand, until=asyncio.Future()))
+        self.requests.append(request)
         await turns()
         return request
 
