@@ -27,6 +27,8 @@ FORMATS = {
 }
 # Beside another limit, llguidance tries every length up to the longest, and runs out of fuel.
 MAX_SHARED_LENGTH = 256
+# A longer `minLength` exhausts it too: with the guard against an early marker, or beside a pattern.
+_MOST_GUARDED_LENGTH, _MOST_SHARED_MINIMUM = 8, 64
 # A pattern with no anchor but at its ends.
 PLAIN_PATTERN = re.compile(r"(\^?)((?:\\.|\[(?:\\.|[^\]\\])*\]|[^\\\[^$])*)(\$?)", re.DOTALL)
 
@@ -169,10 +171,13 @@ def _limits(shape: JsonObject, padding: str, close: str) -> list[str]:
     if "pattern" in shape and (plain := PLAIN_PATTERN.fullmatch(shape["pattern"])):
         before, after = ("" if anchor else "(?s:.*)" for anchor in (plain[1], plain[3]))
         limits.append(f"/{before}({regex_to_lark(plain[2], 'dw')}){after}/")
-    if least := shape.get("minLength"):
-        # The marker must not pass for the rest of a string that is too short.
-        early = f"/(?s:.{{0,{least - 1 + len(padding)}}})/ {quoted(close)} {ANYTHING}"
-        limits += [f"/(?s:.{{{least},}})/", f"~({early})"]
+    least = shape.get("minLength")
+    if least and (least <= _MOST_SHARED_MINIMUM or not limits):
+        limits.append(f"/(?s:.{{{least},}})/")
+        if least <= _MOST_GUARDED_LENGTH:
+            # The marker must not pass for the rest of a string that is too short.
+            early = f"/(?s:.{{0,{least - 1 + len(padding)}}})/ {quoted(close)} {ANYTHING}"
+            limits.append(f"~({early})")
     most = shape.get("maxLength")
     if most is not None and (most <= MAX_SHARED_LENGTH or not limits):
         limits.append(f"/(?s:.{{0,{most}}})/")

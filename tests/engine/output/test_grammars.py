@@ -119,13 +119,19 @@ def test_required_allows_several_calls_unless_told_otherwise(name):
         ({"format": "date-time"}, "2031-03-14T09:30:00+01:00", "2031-03-14T09:30:00"),
         ({"minLength": 2, "maxLength": 2**31 - 1}, "ab", "a"),
         ({"minLength": 2, "maxLength": 256, "pattern": r"^[\w <]+$"}, "a <b", "a"),
+        ({"minLength": 8, "maxLength": 256}, "a" * 8, "a" * 7),
+        ({"minLength": 50, "maxLength": 200}, "a" * 200, "a" * 201),
+        ({"minLength": 500, "pattern": "^a+$"}, "a" * 500, "b" * 500),
+        ({"minLength": 64, "maxLength": 256, "pattern": r"^[\w ]+$"}, "a" * 64, "a" * 63),
+        ({"minLength": 256, "maxLength": 256}, "a" * 256, "a" * 257),
+        ({"minLength": 500, "maxLength": 900}, "a" * 500, None),
         ({"pattern": "^https?://"}, "http://a", "see http://a"),
     ],
 )
 def test_a_string_that_json_does_not_quote_is_held_to_its_rules(name, rule, good, bad):
     properties = {"city": {"type": "string", **rule}, "days": {"maximum": 2**70}}
     fields = {"tools": [{"name": "weather", "parameters": {"properties": properties}}]}
-    for city in (good, bad):
+    for city in filter(None, (good, bad)):
         call = SAMPLES[name].call.replace("Oslo", city)
         assert speaker(name).may_say(call, **fields, tool_choice="required") == (city == good)
 
