@@ -55,6 +55,7 @@ class Catalog:
             reason = next(filter(None, reasons), None) or self._not_found(name)
             if reason.retry_after != 0 or time.monotonic() > deadline:
                 raise reason
+            await asyncio.sleep(0.1)
 
     async def load(self, name: str, keep_alive: float | None = None) -> Model:
         listing = await self.resolve(name)

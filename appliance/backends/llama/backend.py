@@ -93,7 +93,9 @@ class LlamaBackend:
 
     def explain_missing(self, name: str) -> Problem | None:
         if not self._library.is_pending(name):
-            return None
+            detail = "A folder of extra_model_dirs is still being read. Try again."
+            waking = Problem("backend_unavailable", detail, retry_after=0)
+            return waking if self._library.is_incomplete else None
         if not self._has_engine:
             return Problem("engine_missing", NO_ENGINE)
         detail = "The model's file is still being inspected. Try again."

@@ -27,6 +27,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 2
 _REST_FACTOR = 300  # A large or slow folder is looked at more rarely, to keep an idle box idle.
 _CHECK_SECONDS = 2
+_WAKING_SECONDS = 50  # For a network disk that sleeps when the service starts.
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class Library:
         self._folder_checks: _Checks[None] = _Checks()
         self._extra: dict[Path, list[Found]] = {root: [] for root in settings.extra_model_dirs}
         """What each extra folder held when it last answered."""
+        self._answered: set[Path] = set()
+        self._unheard = set(self._extra)
+        """The extra folders that no scan has included yet."""
+        self._awake_by = time.monotonic() + _WAKING_SECONDS
         self._unreadable: set[Path] = set()
         self._changing = asyncio.Lock()
         self._wanted, self._next_scan, self._rebuilt = (asyncio.Event() for _ in range(3))
@@ -115,6 +120,11 @@ class Library:
         await self.settle(lambda found: found.folder == folder)
         pulled = (entry for entry in self.entries.values() if entry.found.receipt)
         return next((entry for entry in pulled if entry.found.folder == folder), None)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether an extra folder has yet to answer for the first time, and still may."""
+        return bool(self._unheard) and time.monotonic() < self._awake_by
 
     def is_pending(self, name: str) -> bool:
         """Whether this names a file that has been seen and not inspected."""
@@ -161,12 +171,14 @@ class Library:
             async with self._changing:
                 began = time.monotonic()
                 await asyncio.gather(*map(self._look_at_extra, self._extra))
+                heard = set(self._answered)
                 sightings = await asyncio.to_thread(self._scan)
             rest = max(_POLL_SECONDS, min(60, _REST_FACTOR * (time.monotonic() - began)))
             if sightings != self._sightings:
                 self._sightings = sightings
                 self.inspector.follow([seen.case for seen in sightings if not seen.found.fault])
                 self._rebuild()
+            self._unheard -= heard
             scanned.set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(rest):
@@ -179,6 +191,7 @@ class Library:
 
         def look() -> None:
             earlier, self._extra[root] = self._extra[root], self._walk(root)
+            self._answered.add(root)
             if not waiting and self._extra[root] != earlier:
                 loop.call_soon_threadsafe(self._wanted.set)
 

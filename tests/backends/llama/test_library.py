@@ -281,3 +281,25 @@ async def test_a_missing_engine_is_a_warning_only_without_upstreams(
     await backend.start()
     await backend.close()
     assert ("not installed" in caplog.text) == (not upstreams)
+
+
+async def test_a_folder_that_wakes_slowly_makes_no_model_count_as_missing(tmp_path, monkeypatch):
+    (far := tmp_path / "far").mkdir()
+    (far / "nas-00001-of-00002.gguf").touch()
+    awake, walk = threading.Event(), library.walk
+    monkeypatch.setattr(library, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(
+        library, "walk", lambda root, *rest: (root != far or awake.wait(30)) and walk(root, *rest)
+    )
+    settings = Settings(state_dir=tmp_path, models_dir=tmp_path / "near", extra_model_dirs=[far])
+    backend = LlamaBackend(settings, vault=None)
+    await backend.start()
+    try:
+        await backend.refresh()
+        assert backend.explain_missing("nas").retry_after == 0
+        awake.set()
+        while backend.explain_missing("nas"):
+            await backend.refresh()
+        assert [model.id for model in backend.models()] == ["nas"]
+    finally:
+        await backend.close()
