@@ -60,13 +60,13 @@ def test_tags_hold_the_names_that_a_client_looks_for_and_no_other_spelling_of_th
     spellings = ["llama-3.2-3b-gguf", "llama-3.2-3b:q4_k_m", "llama-3.2-3b", hub]
     model = Model(
         id="llama-3.2-3b-gguf:q4_k_m",
-        aliases=["default", "llama3.2:3b", f"hf.co/{hub}", *spellings],
+        aliases=["default", "llama3.2:3b", "llama-3.2-3b:small", f"hf.co/{hub}", *spellings],
         backend="local",
         size=1,
         modified_at=now(),
     )
     listed = tag_list([model])["models"]
-    names = [model.id, "default:latest", "llama3.2:3b", f"hf.co/{hub}"]
+    names = [model.id, "default:latest", "llama3.2:3b", "llama-3.2-3b:small", f"hf.co/{hub}"]
     assert [entry["name"] for entry in listed] == [entry["model"] for entry in listed] == names
     assert len({entry["digest"] for entry in listed}) == 1
 

@@ -105,10 +105,13 @@ def _other_names(model: Model) -> list[str]:
 
     Other spellings of the id are left out, or a menu would show each model several times.
     """
+    own_tags = {"", "latest", model.id.partition(":")[2], (model.quantization or "").lower()}
     names = (
         alias if ":" in alias else f"{alias}:latest"
         for alias in model.aliases
-        if _stem(alias) != _stem(model.id) or alias.startswith("hf.co/")
+        if _stem(alias) != _stem(model.id)
+        or alias.partition(":")[2].lower() not in own_tags
+        or alias.startswith("hf.co/")
     )
     return list(dict.fromkeys(names))
 
