@@ -149,8 +149,10 @@ class Planner:
             room = max(room, distance)  # A small remainder would cost a step of its own.
         pieces = [Piece(first, min(room, distance))]
         room -= pieces[0].count
+        # A short prompt must not wait for a much longer one that would fit in its step.
+        longest = max(2 * pieces[0].count, _SHARED_CHUNK_SECONDS / self._costs.prompt_token)
         for other in sorted(readers, key=_distance):
-            if other is not first and 0 < _distance(other) == other.pending <= room:
+            if other is not first and 0 < _distance(other) == other.pending <= min(room, longest):
                 pieces.append(Piece(other, other.pending))
                 room -= other.pending
         lengthy = pieces[0].count >= _CHUNK_UNIT

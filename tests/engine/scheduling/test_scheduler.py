@@ -191,3 +191,12 @@ def test_a_step_is_not_interrupted_twice_in_a_row():
     box.planner.note_interruption()
     assert not box.step().interruptible
     assert box.step().interruptible
+
+
+def test_a_short_prompt_shares_its_step_with_short_ones_only():
+    box = Simulation()
+    box.add(text(1, 3000))
+    box.run()  # From which the planner learns that a chunk holds 256 tokens.
+    box.add(text(2, 200))
+    short = {box.add(text(name, 15)) for name in (3, 4)}
+    assert {piece.sequence for piece in box.step().pieces} == short
