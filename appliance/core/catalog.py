@@ -47,15 +47,18 @@ class Catalog:
         if listing := self._find(name):
             return listing
         deadline = time.monotonic() + _PATIENCE_SECONDS
+        pause = 0.0
         while True:
             await self._refresh()
+            # Not after `explain_missing`: a backend takes the next refresh for the same caller's.
+            await asyncio.sleep(pause)
             if listing := self._find(name):
                 return listing
             reasons = (backend.explain_missing(name) for backend in self._backends)
             reason = next(filter(None, reasons), None) or self._not_found(name)
             if reason.retry_after != 0 or time.monotonic() > deadline:
                 raise reason
-            await asyncio.sleep(0.1)
+            pause = 0.05
 
     async def load(self, name: str, keep_alive: float | None = None) -> Model:
         listing = await self.resolve(name)

@@ -154,10 +154,10 @@ class Mirror:
 
     def _drop_others(self, runs: list[Run]) -> bool:
         """Drop the first column that none of the runs sees, and all after it, if there is one."""
-        needed = self._seen_by(runs).any(axis=0)
-        kept = len(needed) if needed.all() else needed.argmin()
+        unseen = np.flatnonzero(~self._seen_by(runs).any(axis=0))
+        kept = unseen[0] if len(unseen) else None
         self._held, self._positions = self._held[:kept], self._positions[:kept]
-        return bool(kept < len(needed))
+        return kept is not None
 
     def _catch_up(self, geometry: Geometry, runs: list[Run]) -> NDArray[np.bool_]:
         """Copy the cells from before these runs that are missing. Returns `_seen_by` them."""
