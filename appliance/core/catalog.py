@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from appliance.backends.contract import Backend
 from appliance.config import Settings
 from appliance.config.models import ModelSettings
+from appliance.models.names import without_latest
 from appliance.protocol.errors import Problem
 from appliance.protocol.models import Model
 
@@ -80,7 +81,7 @@ class Catalog:
     def _find(self, name: str) -> Listing | None:
         names = self._names()
         wanted = name.strip().lower()
-        found = names.get(wanted) or names.get(wanted.removesuffix(":latest"))
+        found = names.get(wanted) or names.get(without_latest(wanted))
         return Listing(*found, self._settings.for_model(_own_names(found[0]))) if found else None
 
     def _names(self) -> dict[str, tuple[Model, Backend]]:

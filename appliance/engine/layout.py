@@ -10,7 +10,7 @@ from appliance.engine.native import library
 from appliance.engine.native.context import Context, Shape
 from appliance.engine.native.mirror import SCRATCH_BYTES, SUITS_THE_PROCESSOR
 from appliance.engine.native.model import Model, tensor_sizes
-from appliance.engine.offload import DRIVER_MEMORY, Offload, Weights, fit
+from appliance.engine.offload import DRIVER_MEMORY, Offload, Weights, fit, most_spare_memory
 from appliance.engine.prompt.images import DECODING_MEMORY
 from appliance.engine.scheduling.planner import MOST_ANSWER_TOKENS
 from appliance.protocol.errors import Problem
@@ -25,7 +25,6 @@ _GPU_HEADROOM = 1024 * _MIB
 # the CPU's layers, which llama.cpp mistakes for a lack of support: it then goes without.
 _DIVIDED_SLOTS = 16
 _CONTEXT_STEP = 256
-_LEAST_FOR_CACHES = 768 * _MIB
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _with_caches(load: Load, model: Model, layout: Layout) -> Layout:
     if load.embeddings:
         return layout
     shape, taken = layout.shape, 0
-    left = min(max(_LEAST_FOR_CACHES, 3 * layout.cache), load.memory - layout.memory)
+    left = min(most_spare_memory(layout.cache), load.memory - layout.memory)
     plain = load.kv_type == "f16" and not (load.projector or model.window or model.recurrent)
     if plain and SUITS_THE_PROCESSOR and not shape.on_gpu:
         # For the sampler that the mirror attaches, llama.cpp keeps three more arrays of logits.

@@ -10,6 +10,11 @@ DRIVER_MEMORY = 384 * 2**20
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 
 
+def most_spare_memory(cache: int) -> int:
+    """What a worker can use beside a KV cache of this size: a third to mirror, the rest to park."""
+    return max(768 * 2**20, 3 * cache)
+
+
 @dataclass(frozen=True)
 class Offload:
     """The last layers go to the GPUs. The output counts as a layer, and is the very last."""

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from appliance.engine.offload import DRIVER_MEMORY
+from appliance.engine.offload import DRIVER_MEMORY, most_spare_memory
 from appliance.protocol.errors import Problem
 
 _COMFORTABLE_CONTEXT = 4096
@@ -13,7 +13,6 @@ _CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this.
 _HEADROOM = 2**30
 _LEAST_HEADROOM = 2**28  # A worker with the smallest embedders takes nearly this.
 _PARKING = 2**29
-_AMPLE_PARKING = 3 * 2**28  # On a CPU, a third of it goes to the mirror.
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def grant_for(demand: Demand, capacity: Capacity, tenants: Sequence[Tenant]) -> 
     )
     size = demand.size(context)
     left = pool - _total(tenants) - size
-    most_parking = 0 if demand.embeds else max(_AMPLE_PARKING, 3 * demand.per_token * context)
+    most_parking = 0 if demand.embeds else most_spare_memory(demand.per_token * context)
     if capacity.gpu:
         overflow = min(size, max(0, size + _total(tenants) - capacity.gpu))
         memory = overflow + DRIVER_MEMORY + min(size + most_parking, capacity.main // 4)

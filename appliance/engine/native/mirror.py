@@ -130,38 +130,36 @@ class Mirror:
     def _operands(self, geometry: Geometry, runs: list[Run], most_columns: int) -> Operands:
         if most_columns > self._values.shape[-1]:
             self._grow(geometry, most_columns + most_columns // 2)
-        dropped = self._drop_others(runs)
-        seen = self._catch_up(geometry, runs)
+        seen = self._seen_by(runs)
+        dropped = self._drop_unseen(seen)
+        seen = self._catch_up(geometry, runs, seen[:, : len(self._held)])
         first = len(self._held)
         for run in runs:
             self._hold(run)
         tokens = len(self._held) - first
         shape = (tokens if tokens > 1 else geometry.heads, _padded(len(self._held)))
         operands = self._built
-        if not (
-            operands
-            and operands.keys is self._keys
-            and (len(operands.columns), operands.mask.shape) == (tokens, shape)
-        ):
+        if not operands or (len(operands.columns), operands.mask.shape) != (tokens, shape):
             columns, mask = np.empty(tokens, np.int32), np.empty(shape, np.float32)
             operands = Operands(self._keys, self._values, columns, mask, self._scores)
-        if dropped or operands is not self._built:  # For the same reason, padding holds nothing.
+        if dropped or operands is not self._built:  # Padding must hold no overflowed value either.
             padding = slice(len(self._held), shape[1])
             self._keys[:, :, padding] = self._values[..., padding] = 0
         operands.columns[:] = range(first, first + tokens)
         _write_mask(operands.mask, runs, seen)
         return operands
 
-    def _drop_others(self, runs: list[Run]) -> bool:
+    def _drop_unseen(self, seen: NDArray[np.bool_]) -> bool:
         """Drop the first column that none of the runs sees, and all after it, if there is one."""
-        unseen = np.flatnonzero(~self._seen_by(runs).any(axis=0))
+        unseen = np.flatnonzero(~seen.any(axis=0))
         kept = unseen[0] if len(unseen) else None
         self._held, self._positions = self._held[:kept], self._positions[:kept]
         return kept is not None
 
-    def _catch_up(self, geometry: Geometry, runs: list[Run]) -> NDArray[np.bool_]:
-        """Copy the cells from before these runs that are missing. Returns `_seen_by` them."""
-        seen = self._seen_by(runs)
+    def _catch_up(
+        self, geometry: Geometry, runs: list[Run], seen: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """Copy the cells from before these runs that are missing. Returns `seen`, up to date."""
         if np.count_nonzero(seen) == sum(run.start for run in runs):
             return seen
         stride = (_COPIED_BYTES - _HEADERS_BYTES) // (geometry.cell_bytes + _CELL_RECORD_BYTES)
