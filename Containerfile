@@ -40,11 +40,12 @@ RUN --mount=type=secret,id=authorities,target=/etc/ssl/certs/ca-certificates.crt
     && rm archive digest
 # llama.cpp is built directly: the wheel's own build adds a large library that the engine never
 # calls. Each processor generation and each kind of GPU becomes a module, chosen at run time.
-RUN cmake -S vendor/llama.cpp -B /build -G Ninja \
+COPY scripts/lib/llama.cmake /
+RUN cmake -S vendor/llama.cpp -B /build -G Ninja -DCMAKE_PROJECT_llama.cpp_INCLUDE=/llama.cmake \
     -DCMAKE_BUILD_TYPE=Release -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DCMAKE_SHARED_LINKER_FLAGS=-s \
     -DCMAKE_MODULE_LINKER_FLAGS=-s \
     -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON \
-    -DLLAMA_BUILD_MTMD=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_OPENSSL=OFF
+    -DLLAMA_BUILD_MTMD=ON -DLLAMA_BUILD_APP=OFF -DLLAMA_OPENSSL=OFF
 
 
 FROM source AS llama
