@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from appliance.engine.native import library
+from appliance.engine.native.cells import Cells, Run
 from appliance.engine.native.cores import Cores
 from appliance.engine.native.graph import Watcher
-from appliance.engine.native.mirror import Mirror, Run
+from appliance.engine.native.mirror import Mirror
 from appliance.engine.native.model import Model
 from appliance.protocol.errors import Problem
 
@@ -77,9 +78,8 @@ class Context:
         self._spare = shape.slots
         self._mirror: Mirror | None = None
         if shape.mirror:
-            self._mirror = Mirror(
-                model.layers, shape.slots, shape.cells, shape.threads, shape.mirror, self._excerpt
-            )
+            cells = Cells(shape.slots, shape.cells, self._excerpt)
+            self._mirror = Mirror(cells, model.layers, shape.threads, shape.mirror)
             self._watcher = Watcher(pointer, self._spare, self._mirror.on_graph)
 
     @property
@@ -154,7 +154,7 @@ class Context:
     def share(self, source: int, target: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         if self._mirror:
-            self._mirror.share(source, target)
+            self._mirror.cells.share(source, target)
 
     def trim(self, slot: int, position: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, position or -1, -1))
@@ -168,7 +168,7 @@ class Context:
 
     def load(self, slot: int, state: memoryview, partial: bool = False) -> bool:
         if self._mirror:
-            self._mirror.renew(Run(slot, 0, self.cells))
+            self._mirror.cells.renew(Run(slot, 0, self.cells))
         return bool(
             llama_cpp.llama_state_seq_set_data_ext(
                 self.pointer, _bytes(state), len(state), slot, partial * _PARTIAL

@@ -8,59 +8,37 @@ were so. Hence a copy: the KV cache stays complete, and the mirror can be droppe
 
 import mmap
 import platform
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from appliance.engine.native import attention
-from appliance.engine.native.attention import Geometry, Operands
+from appliance.engine.native.attention import Geometry, Operands, Size
+from appliance.engine.native.cells import COPIED_BYTES, Cells, Run
 from appliance.engine.native.graph import Graph, Tensor
+from appliance.engine.native.lane import Lane
 
 _TILED_FLASH = 64
-# Nearer the start, threads would wait for each other as long as the products save them.
-_LEAST_DEPTH_A_THREAD = 96
+# What the extra operations cost, in the cells of depth that make up for it.
+_DEPTH_A_THREAD, _DEPTH_A_SEQUENCE = 80, 32
 _PADDING = 32
 FIRST_BYTES = 2**26
-_COPIED_BYTES = 2**22
-_HEADERS_BYTES, _CELL_RECORD_BYTES = 2**12, 64  # Of a saved state, at most.
 _SCORES_BYTES = 2**25
 SUITS_THE_PROCESSOR = platform.machine() == "x86_64"
 """On Arm, the matrix kernel sums in 16 bits, which loses several percent in a long context."""
-SCRATCH_BYTES = _COPIED_BYTES + _SCORES_BYTES
-
-
-class Run(NamedTuple):
-    """Tokens of a step that follow each other in one sequence."""
-
-    slot: int
-    start: int
-    length: int
+SCRATCH_BYTES = COPIED_BYTES + _SCORES_BYTES
 
 
 class Mirror:
-    def __init__(
-        self,
-        layers: int,
-        slots: int,
-        cells: int,
-        threads: int,
-        budget: int,
-        read: Callable[[Run, memoryview], int],
-    ) -> None:
-        """`read` saves the state of a run into a buffer, and returns its size."""
-        self._layers, self._budget, self._read = layers, budget, read
-        self._least_depth = _LEAST_DEPTH_A_THREAD * threads
+    def __init__(self, cells: Cells, layers: int, threads: int, budget: int) -> None:
+        self.cells = cells
+        self._layers, self._threads, self._budget = layers, threads, budget
         self._geometry: Geometry | None = None
         self._surveyed = False
-        # Each cell gets a serial number, which it keeps when slots share it.
-        self._serials = np.zeros((slots, cells), np.int64)
-        self._next_serial = 1
-        # What each column of the mirror holds. A slot's columns come in order of position.
-        self._held = self._positions = np.zeros(0, np.int64)
-        self._keys = self._values = np.zeros((0, 0, 0, 0), np.float16)
-        self._copied = np.empty(_COPIED_BYTES, np.uint8)
+        self._memory = np.zeros(0, np.uint8)
+        self._keys = self._values = np.zeros((0,) * 5, np.float16)
+        self._lanes: list[Lane] = []
+        self._slots: list[int] = []
+        """Whom the lanes served last."""
         self._scores = np.frombuffer(mmap.mmap(-1, _SCORES_BYTES, mmap.MAP_PRIVATE), np.float32)
         self._wanted: Operands | None = None
         self._built: Operands | None = None
@@ -71,21 +49,14 @@ class Mirror:
         """Known after the first step."""
         return self._geometry is not None
 
-    def share(self, source: int, target: int) -> None:
-        self._serials[target] = self._serials[source]
-
-    def renew(self, run: Run) -> None:
-        """These positions get other contents."""
-        first, self._next_serial = self._next_serial, self._next_serial + run.length
-        self._serials[run.slot, run.start :][: run.length] = np.arange(first, self._next_serial)
-
     def prepare(self, runs: list[Run], allowed: bool) -> None:
         """Call it before every step. One that uses the mirror must not be interrupted."""
         for run in runs:
-            self.renew(run)
+            self.cells.renew(run)
         geometry = self._geometry
-        columns = self._columns_if_worthwhile(geometry, runs) if geometry and allowed else 0
-        self._wanted = self._operands(geometry, runs, columns) if geometry and columns else None
+        self._wanted = None
+        if geometry and allowed and (arranged := self._arrange(geometry, runs)):
+            self._wanted = self._operands(geometry, *arranged)
         if self._wanted is not self._built and self._graph_mask:
             self._graph_mask.shape[0] = 0  # llama.cpp reuses no graph whose mask does not fit.
 
@@ -93,11 +64,11 @@ class Mirror:
         if not self._surveyed:
             self._geometry, self._surveyed = attention.survey(graph, self._layers), True
             if self._geometry:  # Now, while the model loads: fresh memory is slow to come.
-                self._grow(self._geometry, FIRST_BYTES // self._geometry.cell_bytes)
+                self._reserve(min(FIRST_BYTES, self._budget))
         if self._geometry:
             self._graph_mask = attention.mask_of(graph)
             if self._wanted:
-                attention.rewrite(graph, self._geometry, self._wanted)
+                attention.rewrite(graph, self._geometry, self._wanted, self._threads)
             self._built = self._wanted
 
     def check(self) -> None:
@@ -105,130 +76,93 @@ class Mirror:
         if self._built is not self._wanted:
             raise RuntimeError("a step ran on another graph than was prepared")
 
-    def _columns_if_worthwhile(self, geometry: Geometry, runs: list[Run]) -> int:
-        """Every token pays for every column, so it must see half of them on average.
+    def _arrange(self, geometry: Geometry, runs: list[Run]) -> tuple[list[list[Run]], Size] | None:
+        """The runs of each lane, or None where flash attention is quicker or they do not fit.
 
-        Sequences that share no cell may be different devices', and are never mixed: a masked value
-        is multiplied by 0, so one that has overflowed would spoil every answer in the step.
+        Every seat of every lane pays for every column, so half of that must be of use.
         """
         tokens = sum(run.length for run in runs)
+        depth = sum(run.start - _DEPTH_A_SEQUENCE for run in runs)
+        if tokens >= _TILED_FLASH or depth < _DEPTH_A_THREAD * self._threads:
+            return None
         deepest = max(runs, key=lambda run: run.start)
-        if tokens >= _TILED_FLASH or deepest.start < self._least_depth:
-            return 0
-        columns = deepest.start + tokens
-        for slot, start, _ in runs:
-            if self._serials[slot, 0] != self._serials[deepest.slot, 0]:
-                return 0
-            if slot != deepest.slot:
-                own = self._serials[slot, :start] != self._serials[deepest.slot, :start]
-                columns += int(np.count_nonzero(own))
+        longest = max(run.start + run.length for run in runs)
+        groups = [[run] for run in runs]
+        size = Size(tokens, len(runs), max(run.length for run in runs), _padded(longest))
+        # The choice leaves out the runs' lengths, which drafts change from step to step.
+        shared = self._columns_if_related(deepest, runs)
+        if shared and (2 * shared <= 3 * deepest.start or not self._fits(geometry, size)):
+            groups, longest = [runs], shared + tokens
+            size = Size(tokens, 1, tokens, _padded(longest))
         attended = sum(run.length * (run.start + run.length) for run in runs)
-        scores = _padded(columns) * tokens * geometry.heads
-        fits = columns <= self._most_columns(geometry) and scores <= len(self._scores)
-        return columns if fits and 2 * attended >= tokens * columns else 0
+        pays = 2 * attended >= size.lanes * size.seats * longest
+        return (groups, size) if pays and self._fits(geometry, size) else None
 
-    def _operands(self, geometry: Geometry, runs: list[Run], most_columns: int) -> Operands:
-        if most_columns > self._values.shape[-1]:
-            self._grow(geometry, most_columns + most_columns // 2)
-        seen = self._seen_by(runs)
-        dropped = self._drop_unseen(seen)
-        seen = self._catch_up(geometry, runs, seen[:, : len(self._held)])
-        first = len(self._held)
-        for run in runs:
-            self._hold(run)
-        tokens = len(self._held) - first
-        shape = (tokens if tokens > 1 else geometry.heads, _padded(len(self._held)))
-        operands = self._built
-        if not operands or (len(operands.columns), operands.mask.shape) != (tokens, shape):
-            columns, mask = np.empty(tokens, np.int32), np.empty(shape, np.float32)
-            operands = Operands(self._keys, self._values, columns, mask, self._scores)
-        if dropped or operands is not self._built:  # Padding must hold no overflowed value either.
-            padding = slice(len(self._held), shape[1])
-            self._keys[:, :, padding] = self._values[..., padding] = 0
-        operands.columns[:] = range(first, first + tokens)
-        _write_mask(operands.mask, runs, seen)
-        return operands
+    def _columns_if_related(self, deepest: Run, runs: list[Run]) -> int:
+        """For their earlier cells, in one lane. It is 0 if they share none.
 
-    def _drop_unseen(self, seen: NDArray[np.bool_]) -> bool:
-        """Drop the first column that none of the runs sees, and all after it, if there is one."""
-        unseen = np.flatnonzero(~seen.any(axis=0))
-        kept = unseen[0] if len(unseen) else None
-        self._held, self._positions = self._held[:kept], self._positions[:kept]
-        return kept is not None
+        Those may be different devices', and one's overflowed value would spoil the whole lane.
+        """
+        serials, columns = self.cells.serials, deepest.start
+        for slot, start, _ in runs:
+            if serials[slot, 0] != serials[deepest.slot, 0]:
+                return 0
+            columns += int(np.count_nonzero(serials[slot, :start] != serials[deepest.slot, :start]))
+        return columns
 
-    def _catch_up(
-        self, geometry: Geometry, runs: list[Run], seen: NDArray[np.bool_]
-    ) -> NDArray[np.bool_]:
-        """Copy the cells from before these runs that are missing. Returns `seen`, up to date."""
-        if np.count_nonzero(seen) == sum(run.start for run in runs):
-            return seen
-        stride = (_COPIED_BYTES - _HEADERS_BYTES) // (geometry.cell_bytes + _CELL_RECORD_BYTES)
-        for run in runs:
-            for start in range(np.count_nonzero(self._seen_by([run])), run.start, stride):
-                self._copy(geometry, Run(run.slot, start, min(stride, run.start - start)))
-        return self._seen_by(runs)
-
-    def _seen_by(self, runs: list[Run]) -> NDArray[np.bool_]:
-        """For each run, the columns that hold a cell from before its start."""
-        held, positions = self._held, self._positions
-        return np.array(
-            [(self._serials[run.slot][positions] == held) & (positions < run.start) for run in runs]
+    def _fits(self, geometry: Geometry, size: Size) -> bool:
+        columns = size.lanes * size.columns
+        return (
+            columns * geometry.cell_bytes <= self._budget
+            and columns * size.seats * geometry.heads <= len(self._scores)
         )
 
-    def _hold(self, run: Run) -> None:
-        positions = np.arange(run.start, run.start + run.length)
-        self._held = np.concatenate((self._held, self._serials[run.slot][positions]))
-        self._positions = np.concatenate((self._positions, positions))
+    def _operands(self, geometry: Geometry, groups: list[list[Run]], size: Size) -> Operands:
+        if size.lanes > len(self._lanes) or size.columns > self._keys.shape[3]:
+            self._divide(geometry, size)
+        operands = self._built
+        if not operands or operands.size != size:
+            operands = Operands(geometry, self._keys, self._values, self._scores, size)
+        operands.mask.fill(-np.inf)
+        places = []
+        for number, group in zip(self._assign(groups), groups, strict=True):
+            lane, count = self._lanes[number], sum(run.length for run in group)
+            lane.take(group, operands.mask[number])
+            places += [(number, seat, lane.used - count + seat) for seat in range(count)]
+        operands.place(places)
+        return operands
 
-    def _most_columns(self, geometry: Geometry) -> int:
-        return self._budget // geometry.cell_bytes // _PADDING * _PADDING
+    def _assign(self, groups: list[list[Run]]) -> list[int]:
+        """A graph takes the first lanes. A sequence that has one of them keeps it."""
+        slots = [group[0].slot for group in groups]
+        kept = {slot: at for at, slot in enumerate(self._slots[: len(slots)]) if slot in slots}
+        free = (number for number in range(len(slots)) if number not in kept.values())
+        numbers = [kept[slot] if slot in kept else next(free) for slot in slots]
+        self._slots = [slot for _, slot in sorted(zip(numbers, slots, strict=True))]
+        return numbers
 
-    def _grow(self, geometry: Geometry, columns: int) -> None:
-        capacity = min(_padded(columns), self._most_columns(geometry))
-        heads = (geometry.layers, geometry.kv_heads)
-        self._built = self._wanted = None
-        self._held = self._positions = self._held[:0]
-        self._keys = np.zeros((*heads, capacity, geometry.width), np.float16)
-        self._values = np.zeros((*heads, geometry.width, capacity), np.float16)
-        for array in (self._keys, self._values):  # Only now that the old ones are freed.
-            array.fill(0)
+    def _divide(self, geometry: Geometry, size: Size) -> None:
+        """Into empty lanes, with room to grow by half."""
+        most = self._budget // geometry.cell_bytes // size.lanes // _PADDING * _PADDING
+        span = min(_padded(size.columns * 3 // 2), most)
+        lane_bytes = span * geometry.cell_bytes
+        self._built, self._lanes = None, []
+        if size.lanes * lane_bytes > len(self._memory):
+            self._reserve(size.lanes * lane_bytes)
+        count = min(len(self._memory) // lane_bytes, len(self.cells.serials))
+        keys, values = self._memory[: count * lane_bytes].view(np.float16).reshape(2, -1)
+        outer = (geometry.layers, geometry.kv_heads, count)
+        self._keys = keys.reshape(*outer, span, geometry.width)
+        self._values = values.reshape(*outer, geometry.width, span)
+        self._lanes = [
+            Lane(self.cells, geometry, self._keys[:, :, number], self._values[:, :, number])
+            for number in range(count)
+        ]
 
-    def _copy(self, geometry: Geometry, run: Run) -> None:
-        size = self._read(run, self._copied.data)
-        keys, values = _unpack(self._copied[:size], geometry, run)
-        columns = slice(len(self._held), len(self._held) + run.length)
-        self._keys[:, :, columns] = keys.transpose(0, 2, 1, 3)
-        self._values[..., columns] = values.transpose(0, 2, 3, 1)
-        self._hold(run)
-
-
-def _unpack(state: NDArray[np.uint8], geometry: Geometry, run: Run) -> NDArray[np.float16]:
-    """The keys and the values of a saved run, by layer, position, head and component.
-
-    A state has a header, a record for each cell that begins with its position, a second header, and
-    then a block of keys for each layer and one of values, each with a header of its own.
-    """
-    header, block_header = 16, 12
-    blocks = 2 * geometry.layers * block_header + run.length * geometry.cell_bytes
-    positions = state[header : -blocks - header].view(np.int32).reshape(run.length, -1)[:, 0]
-    order = positions.argsort()
-    if not np.array_equal(positions[order], np.arange(run.start, run.start + run.length)):
-        raise RuntimeError("llama.cpp saved a state in an unknown form")
-    cells = state[-blocks:].reshape(2, geometry.layers, -1)[..., block_header:].view(np.float16)
-    cells = cells.reshape(2, geometry.layers, run.length, geometry.kv_heads, geometry.width)
-    return cells[:, :, order] if (np.diff(order) < 0).any() else cells
-
-
-def _write_mask(mask: NDArray[np.float32], runs: list[Run], seen: NDArray[np.bool_]) -> None:
-    """A token sees its sequence's earlier cells, and its own run up to itself."""
-    mask.fill(-np.inf)
-    row, first = 0, seen.shape[1]
-    for run, columns in zip(runs, seen, strict=True):
-        mask[row : row + run.length, :first] = np.where(columns, 0, -np.inf)
-        for token in range(row, row + run.length):
-            mask[token, first + row : first + token + 1] = 0
-        row += run.length
-    mask[row:] = mask[0]
+    def _reserve(self, size: int) -> None:
+        self._keys = self._values = np.zeros((0,) * 5, np.float16)
+        self._memory = np.empty(size, np.uint8)
+        self._memory.fill(0)  # Only now that the old one is freed.
 
 
 def _padded(columns: int) -> int:

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from appliance.engine.native import attention, mirror
+from appliance.engine.native import attention, cells, mirror
 from appliance.engine.native.context import Context, Shape
 from appliance.engine.native.model import Model
 from tests.engine.generating.rig import ROUNDING, prose
@@ -20,9 +20,9 @@ def mirrored(monkeypatch):
     """The tokens of each step for which a graph was rewritten."""
     rewrite, sizes = attention.rewrite, []
 
-    def noting(graph, geometry, operands):
-        sizes.append(len(operands.columns))
-        rewrite(graph, geometry, operands)
+    def noting(graph, geometry, operands, threads):
+        sizes.append(operands.size.tokens)
+        rewrite(graph, geometry, operands, threads)
 
     monkeypatch.setattr(attention, "rewrite", noting)
     return sizes
@@ -80,7 +80,7 @@ def test_logits_stay_the_same_whatever_befalls_the_sequences(
 ):
     # So that the mirror has to grow, and is filled in several pieces.
     monkeypatch.setattr(mirror, "FIRST_BYTES", 2**14)
-    monkeypatch.setattr(mirror, "_COPIED_BYTES", 2**15)
+    monkeypatch.setattr(cells, "COPIED_BYTES", 2**15)
     chance = random.Random(str(heads))
     with (
         Model(write_tiny_model(tmp_path / "model", heads=heads)) as model,
