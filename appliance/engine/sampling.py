@@ -29,6 +29,13 @@ _METADATA_NAMES = {
 _LEAST_GROUPS = 2048
 _LEAST_FLOAT = np.finfo(np.float32).min
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+# Arrays, because numpy converts a Python number anew for each operation.
+_STRIDE = np.array(0x9E3779B97F4A7C15, np.uint64)
+_ROUNDS = [
+    (np.array(shift, np.uint64), np.array(factor, np.uint64))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+]
+_TO_FRACTION = np.array(math.nextafter(2**-64, 0))
 
 
 def default_sampling(metadata: dict[str, str]) -> Sampling:
@@ -109,16 +116,15 @@ class Sampler:
     def _candidates(self, logits: Logits, best: float) -> tuple[Ids, NDArray[np.float64]]:
         """The tokens that pass the filters, and their logits less the best one."""
         ids = _likeliest(logits, self._top_k or len(logits))
-        scores = logits[ids].astype(np.float64) - best
+        scores = np.subtract(logits[ids], best, dtype=np.float64)
         if self._typical_p < 1:
-            chances = _softmax(scores)
-            surprise = np.abs(scores - (chances * scores).sum())
+            surprise = np.abs(scores - np.average(scores, weights=np.exp(scores)))
             order = surprise.argsort(kind="stable")
-            kept = np.sort(order[: _enough(chances[order], self._typical_p)])
+            kept = np.sort(order[: _enough(scores[order], self._typical_p)])
             ids, scores = ids[kept], scores[kept]
-        count = _enough(_softmax(scores), self._top_p) if self._top_p < 1 else len(ids)
+        count = _enough(scores, self._top_p) if self._top_p < 1 else len(ids)
         if self._min_p:
-            count = min(count, int((scores >= scores[0] + math.log(self._min_p)).sum()))
+            count = min(count, int(np.count_nonzero(scores >= scores[0] + math.log(self._min_p))))
         return ids[:count], scores[:count]
 
 
@@ -136,34 +142,28 @@ def _likeliest(logits: Logits, count: int) -> Ids:
     groups = max(_LEAST_GROUPS, 2 * count)
     if groups <= len(logits):
         # The best of that many groups reach this, and few others do, so few need sorting.
-        bests = logits[: len(logits) - len(logits) % groups].reshape(-1, groups).max(axis=0)
+        bests = np.maximum.reduce(logits[: len(logits) - len(logits) % groups].reshape(-1, groups))
         bests.partition(-count)
         least = max(least, bests[-count])
     (ids,) = (logits >= least).nonzero()
     return ids[(-logits[ids]).argsort()[:count]]
 
 
-def _softmax(scores: NDArray[np.float64]) -> NDArray[np.float64]:
-    weights = np.exp(scores - scores[0])
-    chances: NDArray[np.float64] = weights / weights.sum()
-    return chances
-
-
-def _enough(chances: NDArray[np.float64], mass: float) -> int:
-    """How many of the first chances it takes to reach `mass`."""
-    return int(chances.cumsum().searchsorted(mass)) + 1
+def _enough(scores: NDArray[np.float64], share: float) -> int:
+    """How many of the first tokens it takes to reach this share of their probability."""
+    masses = np.add.accumulate(np.exp(scores))
+    return int(masses.searchsorted(share * masses[-1])) + 1
 
 
 def _gumbel(seed: int, place: int, ids: Ids) -> NDArray[np.float64]:
     """Noise whose sum with the logits peaks at each token with that token's probability.
 
     A token's noise does not depend on the other candidates, so the rounding in which batches of
-    different sizes differ changes a draw only at a near-tie. The mixer is SplitMix64.
+    different sizes differ changes a draw only at a near-tie. The mixer is SplitMix64's.
     """
     key = int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, place), digest_size=8).digest())
-    bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    uniform = (((bits ^ (bits >> 31)) >> 12) + 0.5) / 2**52
-    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    bits = ids.view(np.uint64) * _STRIDE + key
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ (bits >> shift)) * factor
+    noise: NDArray[np.float64] = -np.log(-np.log(bits * _TO_FRACTION))
     return noise

@@ -32,4 +32,6 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86
         prefetch-latency=3000 simultaneous-prefetches=10000)
     cmake_language(DEFER CALL tune arch/x86/repack.cpp
         prefetch-latency=4000 simultaneous-prefetches=10000)
+    # Attention, and F16 weights for one token.
+    cmake_language(DEFER CALL tune vec.cpp prefetch-latency=400 simultaneous-prefetches=10000)
 endif()

@@ -162,7 +162,8 @@ class Cache:
         if source in self.idle:
             copied = length if self.memory.window else 0
             tight = cells_of(self._slots) + copied > self.memory.cells
-            if continues or tight or len(self._slots) == self.memory.slots:
+            next_to_go = len(self._slots) == self.memory.slots and source is self.idle[0]
+            if continues or tight or next_to_go:
                 if not continues:
                     self.park(source)
                 self.idle.remove(source)

@@ -8,6 +8,8 @@ from appliance.engine.messages import Chunk, Saved
 # A conversation that has rested this long goes to the disk. Its next turn would replace it.
 _REST_SECONDS = 30
 _MOST_PREFETCHED = 256 * 2**20
+# A client often sends its next request at once, and work that can wait must not be in its way.
+_QUIET_SECONDS = 0.1
 
 
 class Upkeep:
@@ -33,10 +35,14 @@ class Upkeep:
     def work(self) -> float | None:
         """Do one small thing. Returns the seconds until the next is due, or None for never."""
         cache, now = self._cache, time.monotonic()
+        if cache.idle and (wait := cache.idle[-1].idle_since + _QUIET_SECONDS - now) > 0:
+            return wait
         waits = []
-        for slot in cache.idle:
+        # Half of the slots are kept free or copied out, so a burst of requests waits for no copy.
+        next_to_go = len(cache.idle) - cache.memory.slots // 2
+        for place, slot in enumerate(cache.idle):
             if slot.parked is None:
-                wait = slot.idle_since + _REST_SECONDS - now
+                wait = 0 if place < next_to_go else slot.idle_since + _REST_SECONDS - now
                 if wait > 0:
                     waits.append(wait)
                 elif cache.park(slot):

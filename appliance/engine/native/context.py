@@ -13,6 +13,7 @@ from appliance.engine.native import library
 from appliance.engine.native.cells import Cells, Run
 from appliance.engine.native.cores import Cores
 from appliance.engine.native.graph import Watcher
+from appliance.engine.native.library import array_at, function
 from appliance.engine.native.mirror import Mirror
 from appliance.engine.native.model import Model
 from appliance.protocol.errors import Problem
@@ -28,6 +29,8 @@ _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 # without the interpreter's lock that a callback in Python would take a thousand times a step.
 _IS_SET = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
 _NEVER = ctypes.cast(None, llama_cpp.ggml_abort_callback)  # type: ignore[arg-type]
+_logits = function("llama_get_logits_ith", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+_embedding = function("llama_get_embeddings_seq", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 
 
 @dataclass(frozen=True)
@@ -139,10 +142,10 @@ class Context:
 
     def logits(self, row: int) -> NDArray[np.float32]:
         """A view, good until the next step."""
-        return _floats(llama_cpp.llama_get_logits_ith(self.pointer, row), self._vocabulary_size)
+        return array_at(_logits(self.pointer, row), self._vocabulary_size, np.float32)
 
     def embedding(self, slot: int) -> NDArray[np.float32]:
-        return _floats(llama_cpp.llama_get_embeddings_seq(self.pointer, slot), self.width)
+        return array_at(_embedding(self.pointer, slot), self.width, np.float32)
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
@@ -208,11 +211,6 @@ def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
     if shape.embeddings and model.described("pooling_type") in (None, "0"):
         settings.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_MEAN
     return settings
-
-
-def _floats(pointer: "ctypes._Pointer[ctypes.c_float]", count: int) -> NDArray[np.float32]:
-    array = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(memoryview(array), np.float32)
 
 
 def _bytes(state: memoryview) -> "ctypes._Pointer[ctypes.c_uint8]":

@@ -26,6 +26,7 @@ class Cores:
     def __init__(self, context: llama_cpp.llama_context_p, threads: int) -> None:
         self._context = context
         self._threads = Threads(threads)
+        self._count = threads
         # Other builds start their threads anew for each step, or keep OpenMP out of reach.
         can_pin = sys.platform == "linux" and library.has("GOMP_parallel")
         self._processors = sorted(os.sched_getaffinity(0)) if can_pin else []
@@ -35,7 +36,9 @@ class Cores:
     def step(self) -> Iterator[None]:
         began, used = time.monotonic(), time.process_time()
         count = self._threads.count(began)
-        llama_cpp.llama_set_n_threads(self._context, count, count)
+        if count != self._count:
+            self._count = count
+            llama_cpp.llama_set_n_threads(self._context, count, count)
         if self._pinned != (1 < count == len(self._processors)):
             self._pinned = not self._pinned
             self._place_helpers()

@@ -15,7 +15,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.engine.native.library import function
+from appliance.engine.native.library import array_at, function
 
 MOST_ADDED = 1000
 """Tensors, in one graph. llama.cpp grants a sampler no more."""
@@ -40,7 +40,6 @@ class Tensor(ctypes.Structure):
     )
 
 
-_AnyLength = ctypes.c_char * 2**48
 _Init = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
 _Apply = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, ctypes.POINTER(c_void_p))
 _TYPES = {"f": llama_cpp.GGML_TYPE_F32, "e": llama_cpp.GGML_TYPE_F16, "i": llama_cpp.GGML_TYPE_I32}
@@ -71,7 +70,7 @@ class Graph:
         # Read all at once: a loop over a graph would cost a tenth of a small model's step.
         first = int(self._built.min())
         indices = (self._built - first + Tensor.op.offset) // Tensor.op.size
-        ops = _array(first, int(indices.max()) + 1, np.int32)[indices]
+        ops = array_at(first, int(indices.max()) + 1, np.int32)[indices]
         places = np.flatnonzero(ops == operation(name))
         return dict(zip(places.tolist(), self._built[places].tolist(), strict=True))
 
@@ -95,7 +94,7 @@ class Graph:
         order[:] = np.insert(self._built, self._places, order[len(self._built) :])
 
     def _order(self) -> NDArray[np.intp]:
-        return _array(_nodes(self._pointer), _node_count(self._pointer), np.intp)
+        return array_at(_nodes(self._pointer), _node_count(self._pointer), np.intp)
 
 
 class _Sampler(ctypes.Structure):
@@ -140,7 +139,3 @@ class Watcher:
         else:  # A trial, from which llama.cpp learns how much room to leave in every graph.
             for _ in range(MOST_ADDED):
                 _new(arena, llama_cpp.GGML_TYPE_F32, 1)
-
-
-def _array(address: int, length: int, kind: type[np.generic]) -> NDArray[Any]:
-    return np.frombuffer(memoryview(_AnyLength.from_address(address)), kind, length)

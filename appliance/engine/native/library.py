@@ -9,18 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+import numpy as np
 from llama_cpp import llama_cpp as bindings
+from numpy.typing import NDArray
 
 from appliance.engine.messages import Gpu
 
 _DISCRETE, _INTEGRATED = 1, 2
 _FOLDER = Path(bindings._base_path)
+_AnyLength = ctypes.c_char * 2**48
 _listeners: list[list[str]] = []
 
 
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """One that the bindings lack. libllama's handle also resolves the ggml libraries' names."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, bindings._lib))
+
+
+def array_at(address: int, length: int, kind: type[np.generic]) -> NDArray[Any]:
+    """A view of llama.cpp's memory."""
+    return np.frombuffer(memoryview(_AnyLength.from_address(address)), kind, length)
 
 
 def has(name: str) -> bool:

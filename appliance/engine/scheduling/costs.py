@@ -51,8 +51,11 @@ class Costs:
             self._steps[key] = _Average(seconds)
         self._steps[key].seen_at = self._clock
 
-    def step(self, size: int, depth: int) -> float:
-        """Seconds for a step of this many answer tokens, with `depth` cells to attend to."""
+    def step(self, size: int, depth: int, answers: int = 1) -> float:
+        """Seconds for a step of this many tokens, with `depth` cells to attend to.
+
+        It cannot be hoped to beat a step of one token for each of its `answers`.
+        """
         band = _band(depth)
         known = self._nearest(size, band)
         if known is None:
@@ -61,13 +64,20 @@ class Costs:
         # The more samples agree, the longer they are trusted.
         patience = min(200 * known.samples**2, 5000)
         faded = known.seconds / (1 + (self._clock - known.seen_at) / patience)
-        hope = self._hope(size, 1, depth) if size > 1 else known.seconds / 2
+        hope = (
+            self._hope(size, answers if answers < size else 1, depth)
+            if size > 1
+            else known.seconds / 2
+        )
         return max(faded, min(known.seconds, hope))
 
     def _hope(self, size: int, smaller: int, depth: int) -> float:
-        """No token is cheaper than one of a prompt's chunk."""
-        least = size * self._reading.seconds if self._reading.samples > 1 else 0
-        return max(least, float(self.step(smaller, depth) * (size / smaller) ** _OPTIMISM))
+        """No token is cheaper than a prompt's, and none can hide in a step that tokens fill."""
+        token = self._reading.seconds if self._reading.samples > 1 else 0
+        known = self.step(smaller, depth)
+        filled = 2 * smaller * token > known
+        least = known + (size - smaller) * token if filled else size * token
+        return max(least, float(known * (size / smaller) ** _OPTIMISM))
 
     def _nearest(self, size: int, band: int) -> _Average | None:
         """At this depth or, failing that, a lesser one."""

@@ -138,12 +138,15 @@ class Planner:
         image = first.image_ahead()
         if image and image.start == first.computed:
             return Step([Piece(first, image.cells)], reads=True, image=image)
+        distance = _distance(first)
+        is_long = distance * self._costs.prompt_token > _SHARED_CHUNK_SECONDS
         # One token of each answer rides along, at a fraction of the cost of a step of its own.
         riders = [Piece(writer, 1) for writer in writers]
-        seconds = _SHARED_CHUNK_SECONDS if writers else _CHUNK_SECONDS
+        # A pause shows in an answer that flows. Those of a burst do better to start level.
+        flowing = any(writer.computed > writer.prompt_length for writer in writers)
+        seconds = _SHARED_CHUNK_SECONDS if flowing or (writers and is_long) else _CHUNK_SECONDS
         units = max(1, round(seconds / self._costs.prompt_token / _CHUNK_UNIT))
         size = min(units * _CHUNK_UNIT + len(riders), self._batch)
-        distance = _distance(first)
         room = size - len(riders)
         if distance <= min(room + _CHUNK_UNIT // 2, self._batch - len(riders)):
             room = max(room, distance)  # A small remainder would cost a step of its own.
@@ -192,6 +195,9 @@ class Planner:
         for writer in drafts:
             extras += [(1.0, writer, None)] * (writer.pending - 1)
         least = len(drafts)
+        pieces = {writer: Piece(writer, 1) for writer in drafts}
+        if not extras and not any(drafts.values()):
+            return Step(list(pieces.values())), least, self._costs.step(least, depth)
         certain = min(least + len(extras), self._rows)
         guesses = [(p, writer, token) for writer, draft in drafts.items() for token, p in draft]
         extras += sorted(guesses, key=lambda guess: -guess[0])[:spare]
@@ -199,20 +205,20 @@ class Planner:
 
         def rate(size: int) -> float:
             margin = _MARGIN if size > certain else 1
-            return expected[size - least] / self._costs.step(size, depth) / margin
+            return expected[size - least] / self._costs.step(size, depth, least) / margin
 
         most = min(least + len(extras), self._rows)
         sizes = [size for size in _DRAFTED_SIZES if certain < size <= most]
         if not any(writer.repeatable for writer in drafts):
             sizes.append(least)
-        size = max((certain, *sizes), key=rate) if extras else least
-        pieces = {writer: Piece(writer, 1) for writer in drafts}
+        size = max((certain, *sizes), key=rate)
         for _, writer, token in extras[: size - least]:
             if token is None:
                 pieces[writer].count += 1
             else:
                 pieces[writer].draft.append(token)
-        return Step(list(pieces.values())), expected[size - least], self._costs.step(size, depth)
+        seconds = self._costs.step(size, depth, least)
+        return Step(list(pieces.values())), expected[size - least], seconds
 
 
 def _distance(reader: Sequence) -> int:

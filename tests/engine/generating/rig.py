@@ -29,7 +29,7 @@ class FlatCosts(Costs):
     def __init__(self):
         super().__init__(1)
 
-    def step(self, size, depth):
+    def step(self, size, depth, answers=1):
         return 1
 
     def note_chunk(self, size, seconds):

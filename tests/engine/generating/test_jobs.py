@@ -105,6 +105,7 @@ def test_log_probabilities_are_the_models_own_whatever_the_bias(rig):
 def test_a_conversation_is_offered_to_the_disk_when_it_has_rested_and_not_every_turn(
     rig, monkeypatch
 ):
+    monkeypatch.setattr(upkeep, "_QUIET_SECONDS", 0)
     engine, history = rig(), prose(1, 100)
     engine.generator.handle(messages.Catalog([]))
     for turn in range(3):
