@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.engine.native.attention import Geometry
+from appliance.engine.native.operands import Geometry
 
 COPIED_BYTES = 2**22
 _HEADERS_BYTES, _CELL_RECORD_BYTES = 2**12, 64  # Of a saved state, at most.

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.engine.native.attention import Geometry
 from appliance.engine.native.cells import Cells, Run
+from appliance.engine.native.operands import Geometry
 
 
 class Lane:
@@ -17,7 +17,7 @@ class Lane:
         keys: NDArray[np.float16],
         values: NDArray[np.float16],
     ) -> None:
-        """`keys` is by layer, head, column and component, and `values` has the last two swapped."""
+        """`keys` is by layer, head, column and component. `values` swaps the last two."""
         self._cells, self._geometry, self._keys, self._values = cells, geometry, keys, values
         self._serials, self._positions = np.zeros((2, keys.shape[2]), np.int64)
         self.used = 0

@@ -1,9 +1,10 @@
-"""A second copy of the cells that small steps attend to, laid out for ggml's matrix kernel.
+"""A second copy of the cells that small steps attend to, laid out for ggml's matrix kernels.
 
 On a CPU, flash attention takes the cells one by one unless a step has 64 tokens. Deep in a
 conversation that is most of the step, and two products of matrices take less than half as long.
-They need the values transposed, which would slow prompts and unrelated chats if the KV cache itself
-were so. Hence a copy: the KV cache stays complete, and the mirror can be dropped at any time.
+They need the values transposed and each chat's cells side by side, in a lane. That would slow
+prompts and end all sharing if the KV cache itself were so. Hence a copy: the KV cache stays
+complete, and the mirror can be dropped at any time.
 """
 
 import mmap
@@ -12,10 +13,10 @@ import platform
 import numpy as np
 
 from appliance.engine.native import attention
-from appliance.engine.native.attention import Geometry, Operands, Size
 from appliance.engine.native.cells import COPIED_BYTES, Cells, Run
 from appliance.engine.native.graph import Graph, Tensor
 from appliance.engine.native.lane import Lane
+from appliance.engine.native.operands import Geometry, Operands, Size
 
 _TILED_FLASH = 64
 # What the extra operations cost, in the cells of depth that make up for it.

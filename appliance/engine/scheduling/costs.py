@@ -52,10 +52,7 @@ class Costs:
         self._steps[key].seen_at = self._clock
 
     def step(self, size: int, depth: int, answers: int = 1) -> float:
-        """Seconds for a step of this many tokens, with `depth` cells to attend to.
-
-        It cannot be hoped to beat a step of one token for each of its `answers`.
-        """
+        """Seconds for this many tokens of these `answers`, with `depth` cells to attend to."""
         band = _band(depth)
         known = self._nearest(size, band)
         if known is None:
@@ -64,11 +61,8 @@ class Costs:
         # The more samples agree, the longer they are trusted.
         patience = min(200 * known.samples**2, 5000)
         faded = known.seconds / (1 + (self._clock - known.seen_at) / patience)
-        hope = (
-            self._hope(size, answers if answers < size else 1, depth)
-            if size > 1
-            else known.seconds / 2
-        )
+        smaller = answers if answers < size else 1
+        hope = self._hope(size, smaller, depth) if size > 1 else known.seconds / 2
         return max(faded, min(known.seconds, hope))
 
     def _hope(self, size: int, smaller: int, depth: int) -> float:

@@ -17,11 +17,11 @@ SLOTS, CELLS = 4, 2048
 
 @pytest.fixture
 def mirrored(monkeypatch):
-    """The tokens of each step for which a graph was rewritten."""
+    """The size of each step for which a graph was rewritten."""
     rewrite, sizes = attention.rewrite, []
 
     def noting(graph, geometry, operands, threads):
-        sizes.append(operands.size.tokens)
+        sizes.append(operands.size)
         rewrite(graph, geometry, operands, threads)
 
     monkeypatch.setattr(attention, "rewrite", noting)
@@ -31,9 +31,10 @@ def mirrored(monkeypatch):
 class Twins:
     """Whatever is done is done to a context with a mirror and to one without."""
 
-    def __init__(self, model, budget=2**24):
+    def __init__(self, model, budget=2**24, threads=1):
         self.contexts = [
-            Context(model, Shape(CELLS, SLOTS, 512, 64, 1, mirror=size)) for size in (budget, 0)
+            Context(model, Shape(CELLS, SLOTS, 512, 64, threads, mirror=size))
+            for size in (budget, 0)
         ]
         self.chance = random.Random(1)
 
@@ -46,14 +47,14 @@ class Twins:
     def length(self, slot):
         return self.contexts[1].positions(slot).stop
 
-    def step(self, counts):
-        """Returns how far the logits of the two lie apart."""
+    def step(self, counts, watched=range(SLOTS)):
+        """Returns how far the logits of the two lie apart, for the slots `watched`, or all."""
         rows = []
         for slot, count in counts.items():
             tokens = self.chance.choices(range(FIRST_LETTER, VOCABULARY), k=count)
             start, outputs = self.length(slot), min(count, 8)
             last, _ = [each.add(slot, start, tokens, outputs) for each in self.contexts]
-            rows += range(last - outputs + 1, last + 1)
+            rows += range(last - outputs + 1, last + 1) if slot in watched else ()
         self.both(Context.compute)
         with_it, without = self.both(lambda context: np.array([*map(context.logits, rows)]))
         assert np.isfinite(with_it).all()
@@ -94,7 +95,25 @@ def test_logits_stay_the_same_whatever_befalls_the_sequences(
             for _ in range(2):
                 assert twins.step({slot: chance.choice([1, 1, 3, 17]) for slot in slots}) < ROUNDING
     assert len(mirrored) > 40
-    assert {1, 2, 3, 17, 18} <= set(mirrored)
+    assert {1, 2, 3, 17, 18} <= {size.tokens for size in mirrored}
+    assert {1, 2, 3} == {size.lanes for size in mirrored}
+    assert any(size.lanes * size.seats > size.tokens for size in mirrored)
+    assert any(size.lanes == 1 and size.tokens in (2, 4, 18) for size in mirrored)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_chats_keep_their_lanes_while_others_come_and_go(tiny, monkeypatch, threads):
+    copies, copied = cells.Cells.copies, []
+    monkeypatch.setattr(
+        cells.Cells, "copies", lambda *given: copied.append(given[1].slot) or copies(*given)
+    )
+    with closing(Twins(tiny("llama"), threads=threads)) as twins:
+        for slot in range(SLOTS):
+            twins.step({slot: 200 - 10 * slot})
+        for running, moved in (([0, 1, 2], [0, 1, 2]), ([1, 2, 3], [3]), ([3, 2], [2])):
+            copied.clear()
+            assert max(twins.step(dict.fromkeys(running, 1)) for _ in range(20)) < ROUNDING
+            assert copied == moved
 
 
 @pytest.mark.parametrize(("kind", "used"), [("qwen3moe", True), ("qwen2vl", True), ("lfm2", False)])
@@ -102,18 +121,19 @@ def test_only_plain_attention_in_every_layer_is_mirrored(tiny, mirrored, kind, u
     with closing(Twins(tiny(kind))) as twins:
         assert max(twins.step({0: count}) for count in (300, 5, 1, 1)) < ROUNDING
         assert twins.contexts[0].is_mirrored == used
-    assert mirrored == ([5, 1] if used else [])
+    assert [size.tokens for size in mirrored] == ([5, 1] if used else [])
 
 
 def test_it_is_left_out_where_it_would_not_pay_or_not_fit(tiny, mirrored):
     with closing(Twins(tiny("llama"), budget=400 * 512)) as twins:
-        for counts in ({0: 80}, {0: 1}, {0: 170}, {1: 250}, {2: 250}, {0: 1, 1: 1}, {1: 64}):
+        for counts in ({0: 80}, {0: 1}, {0: 170}, {1: 250}, {2: 130}, {0: 1, 1: 1}, {1: 64}):
             twins.step(counts)
+        twins.step({2: 1, 3: 20})
         assert not mirrored
         twins.step({0: 2})
         twins.step({0: 200})
         twins.step({0: 3})
-    assert mirrored == [2]
+    assert [size.tokens for size in mirrored] == [2]
 
 
 def test_values_that_have_overflowed_do_not_reach_the_next_conversation(tiny, mirrored):
@@ -123,6 +143,15 @@ def test_values_that_have_overflowed_do_not_reach_the_next_conversation(tiny, mi
         twins.contexts[0]._mirror._values[:] = np.inf
         assert max(twins.step({1: 1}) for _ in range(40)) < ROUNDING
     assert len(mirrored) >= 3
+
+
+def test_values_that_have_overflowed_stay_in_their_lane(tiny, mirrored):
+    with closing(Twins(tiny("llama"))) as twins:
+        twins.step({0: 200, 1: 150})
+        twins.step({0: 1, 1: 1})
+        twins.contexts[0]._mirror._values[:, :, 0] = np.inf
+        assert max(twins.step({0: 3, 1: count}, watched=[1]) for count in (1, 2, 3)) < ROUNDING
+    assert [size.lanes for size in mirrored] == [2] * 4
 
 
 def test_a_repeated_request_gives_the_same_numbers_to_the_last_bit(rig, mirrored):

@@ -1,8 +1,10 @@
 """The planner learns from the times of its own steps, on machines of different kinds."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from appliance.engine.scheduling.costs import Costs
 from appliance.engine.scheduling.drafts import Drafter
 from tests.engine.scheduling.simulation import Simulation, batching_pays, text
 
@@ -63,6 +65,18 @@ def test_drafts_that_keep_missing_are_given_up():
     box.add(text(1, 20), answer=600)
     box.run()
     assert sum(step.size > 1 for step in box.steps[-400:]) < 5
+
+
+def test_a_draft_is_not_hoped_to_be_cheap_in_a_step_that_its_answers_fill():
+    costs = Costs(one_token=0.007)
+    costs.note_chunk(100, 0.2)
+    costs.note_step(8, 0, 0.026)
+    assert costs.step(4, 0) < 0.007 + 3 * 0.002
+    assert costs.step(16, 0, answers=8) == pytest.approx(0.026 + 8 * 0.002)
+    costs.note_step(16, 0, 0.06)
+    for _ in range(1000):
+        costs.note_step(8, 0, 0.026)
+    assert costs.step(16, 0, answers=8) == pytest.approx(0.026 + 8 * 0.002)
 
 
 def test_chunks_shrink_on_a_slow_machine():

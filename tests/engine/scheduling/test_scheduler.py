@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from appliance.engine.cache import upkeep
 from appliance.engine.sequence import common_prefix
 from tests.engine.scheduling.simulation import Simulation, text
 
@@ -76,6 +78,36 @@ def test_conversations_that_take_turns_come_back_from_main_memory():
             assert sequence.cached == (len(history) - 1 if turn else 0)
             histories[number] = sequence.tokens
     assert len(box.cache.parking.snapshots) + len(box.cache.idle) == 6
+
+
+def test_a_new_conversation_takes_the_oldest_ones_place_though_all_begin_alike():
+    box = Simulation(slots=3)
+    for name in range(2, 6):
+        box.add(text(1, 20) + text(name, 20))
+        box.run()
+    assert [slot.contents.tokens[20:] for slot in box.cache.idle] == [
+        text(name, 20) for name in (3, 4, 5)
+    ]
+
+
+def test_room_for_a_burst_is_made_once_the_box_is_quiet(monkeypatch):
+    box = Simulation(slots=8)
+    for name in range(1, 9):
+        box.add(text(name, 20))
+        box.run()
+    chores = upkeep.Upkeep(box.cache)
+    monkeypatch.setattr(upkeep, "_QUIET_SECONDS", 10)
+    assert chores.work() > 0
+    assert not box.cache.parking.snapshots
+    monkeypatch.setattr(upkeep, "_QUIET_SECONDS", 0)
+    while chores.work() == 0:
+        pass
+    box.memory.save = None
+    for name in range(9, 13):
+        box.add(text(name, 20))
+    box.run()
+    parked = [each.contents.tokens for each in box.cache.parking.snapshots]
+    assert parked == [text(name, 20) for name in range(1, 5)]
 
 
 def test_a_conversation_too_large_to_park_outlives_a_small_request():
@@ -182,6 +214,19 @@ def test_answers_go_on_while_a_long_prompt_is_read():
         before = len(chat.tokens)
         assert box.seconds(box.step().size) < 0.2
         assert len(chat.tokens) == before + 1
+
+
+@pytest.mark.parametrize(("steps_before", "pieces"), [(1, 8), (2, 5)])
+def test_short_prompts_are_read_at_once_unless_an_answer_flows(steps_before, pieces):
+    box = Simulation()
+    box.add(text(1, 3000))
+    box.run()  # From which the planner learns what a chunk costs.
+    box.add(text(2, 30), answer=50)
+    for _ in range(steps_before):
+        box.step()
+    for name in range(3, 10):
+        box.add(text(name, 30), answer=50)
+    assert len(box.step().pieces) == pieces
 
 
 def test_a_step_is_not_interrupted_twice_in_a_row():
