@@ -92,7 +92,6 @@ class Generator:
         return 0
 
     def _compute(self, step: Step) -> None:
-        began = time.perf_counter()
         rows = []
         for piece in step.pieces:
             sequence = piece.sequence
@@ -103,7 +102,7 @@ class Generator:
         if not self._context.compute(step.interruptible, step.in_turns):
             self._planner.note_interruption()
             return
-        self._scheduler.note(step, time.perf_counter() - began)
+        self._scheduler.note(step, self._context.seconds)
         for piece, last_row in zip(step.pieces, rows, strict=True):
             self._advance(piece, last_row - len(piece.draft))
 

@@ -1,7 +1,6 @@
 """Loads a model and wires up what serves it."""
 
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -87,11 +86,9 @@ def _preparer(load: Load, layout: Layout, model: Model, weights: bytes) -> Prepa
 def _warm_up(context: Context) -> float:
     """Returns the seconds that a step of one token takes once it has been run before."""
     for position in range(2):
-        began = time.perf_counter()
         context.add(0, position, [0], outputs=1)
         context.compute()
-        seconds = time.perf_counter() - began
     # Some architectures refuse to rewind without calling themselves recurrent.
     context.rewinds &= context.trim(0, 1)
     context.clear()
-    return seconds
+    return context.seconds

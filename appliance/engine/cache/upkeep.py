@@ -17,6 +17,8 @@ class Upkeep:
         self._cache = cache
         self._archive = cache.archive
         self._prefetch: list[str] = []
+        self._done_at = time.monotonic()
+        """When nothing was left to do. A client that never pauses holds work up only so long."""
 
     def open(self, entries: list[Saved]) -> None:
         """The latest conversations are the likeliest to go on, so they are read back unasked."""
@@ -35,7 +37,8 @@ class Upkeep:
     def work(self) -> float | None:
         """Do one small thing. Returns the seconds until the next is due, or None for never."""
         cache, now = self._cache, time.monotonic()
-        if cache.idle and (wait := cache.idle[-1].idle_since + _QUIET_SECONDS - now) > 0:
+        wait = cache.idle[-1].idle_since + _QUIET_SECONDS - now if cache.idle else 0
+        if wait > 0 and now < self._done_at + _REST_SECONDS:
             return wait
         waits = []
         # Half of the slots are kept free or copied out, so a burst of requests waits for no copy.
@@ -61,6 +64,7 @@ class Upkeep:
                 self._archive.offer(snapshot)
                 return None
             waits.append(wait)
+        self._done_at = now
         return min(waits, default=None)
 
     def save_all(self) -> None:

@@ -1,6 +1,7 @@
 """A llama.cpp context: one unified KV cache, and the steps that are computed in it."""
 
 import ctypes
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -69,6 +70,8 @@ class Context:
         self.window = model.window
         self.rewinds = not model.recurrent
         self.on_gpu = shape.on_gpu
+        self.seconds = 0.0
+        """Of the last step. Filling the mirror is left out, as the next will not have to."""
         self._vocabulary_size = model.vocabulary.size
         self.width: int = llama_cpp.llama_model_n_embd_out(model.pointer)
         self._memory = llama_cpp.llama_get_memory(pointer)
@@ -121,11 +124,13 @@ class Context:
             self._abort_when(_IS_SET)
         if self._mirror:
             self._mirror.prepare(self._runs, allowed=not interruptible and not in_turns)
+        began = time.perf_counter()
         with self._on_cores():
             status: int = llama_cpp.llama_process(
                 self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
             )
             llama_cpp.llama_synchronize(self.pointer)
+        self.seconds = time.perf_counter() - began
         llama_cpp.llama_batch_ext_clear(self._batch)
         self._runs.clear()
         if self._mirror:

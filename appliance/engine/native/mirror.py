@@ -149,7 +149,8 @@ class Mirror:
         lane_bytes = span * geometry.cell_bytes
         self._built, self._lanes = None, []
         if size.lanes * lane_bytes > len(self._memory):
-            self._reserve(size.lanes * lane_bytes)
+            # With lanes to spare, or each arrival would have every lane filled again.
+            self._reserve(min((2 * size.lanes - 1) * lane_bytes, self._budget))
         count = min(len(self._memory) // lane_bytes, len(self.cells.serials))
         keys, values = self._memory[: count * lane_bytes].view(np.float16).reshape(2, -1)
         outer = (geometry.layers, geometry.kv_heads, count)

@@ -2,11 +2,13 @@
 
 import random
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from appliance.engine.native import attention, cells, mirror
+from appliance.engine.native import context as native_context
 from appliance.engine.native.context import Context, Shape
 from appliance.engine.native.model import Model
 from tests.engine.generating.rig import ROUNDING, prose
@@ -26,6 +28,19 @@ def mirrored(monkeypatch):
 
     monkeypatch.setattr(attention, "rewrite", noting)
     return sizes
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The slot of each copy from the KV cache into a lane."""
+    copies, slots = cells.Cells.copies, []
+
+    def noting(self, run, geometry):
+        slots.append(run.slot)
+        return copies(self, run, geometry)
+
+    monkeypatch.setattr(cells.Cells, "copies", noting)
+    return slots
 
 
 class Twins:
@@ -101,12 +116,25 @@ def test_logits_stay_the_same_whatever_befalls_the_sequences(
     assert any(size.lanes == 1 and size.tokens in (2, 4, 18) for size in mirrored)
 
 
+def test_arrivals_seldom_have_every_lane_filled_again(tiny, monkeypatch, copied):
+    monkeypatch.setattr(mirror, "FIRST_BYTES", 2**14)
+    with closing(Twins(tiny("llama"))) as twins:
+        for slot in range(3):
+            twins.step({slot: 200})
+            assert twins.step(dict.fromkeys(range(slot + 1), 1)) < ROUNDING
+    assert copied == [0, 0, 1, 2]
+
+
+def test_filling_a_lane_is_not_counted_as_what_a_step_costs(tiny, monkeypatch, copied):
+    monkeypatch.setattr(native_context, "time", SimpleNamespace(perf_counter=lambda: len(copied)))
+    with closing(Twins(tiny("llama"))) as twins:
+        twins.step({0: 200})
+        twins.step({0: 1})
+        assert (copied, twins.contexts[0].seconds) == ([0], 0)
+
+
 @pytest.mark.parametrize("threads", [1, 2])
-def test_chats_keep_their_lanes_while_others_come_and_go(tiny, monkeypatch, threads):
-    copies, copied = cells.Cells.copies, []
-    monkeypatch.setattr(
-        cells.Cells, "copies", lambda *given: copied.append(given[1].slot) or copies(*given)
-    )
+def test_chats_keep_their_lanes_while_others_come_and_go(tiny, copied, threads):
     with closing(Twins(tiny("llama"), threads=threads)) as twins:
         for slot in range(SLOTS):
             twins.step({slot: 200 - 10 * slot})

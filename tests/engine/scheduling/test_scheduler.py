@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.engine.cache import upkeep
+from appliance.engine.cache import live, upkeep
 from appliance.engine.sequence import common_prefix
 from tests.engine.scheduling.simulation import Simulation, text
 
@@ -108,6 +110,20 @@ def test_room_for_a_burst_is_made_once_the_box_is_quiet(monkeypatch):
     box.run()
     parked = [each.contents.tokens for each in box.cache.parking.snapshots]
     assert parked == [text(name, 20) for name in range(1, 5)]
+
+
+def test_a_client_that_never_pauses_does_not_keep_others_from_being_copied_out(monkeypatch):
+    box, clock = Simulation(), SimpleNamespace(monotonic=lambda: 0)
+    for module in (upkeep, live):
+        monkeypatch.setattr(module, "time", clock)
+    chores = upkeep.Upkeep(box.cache)
+    box.add(text(1, 20), owner="laptop")
+    for turn in range(65):
+        clock.monotonic = lambda turn=turn: turn
+        box.add(text(2, 20 + turn))
+        box.run()
+        chores.work()
+    assert [each.contents.owner for each in box.cache.parking.snapshots] == ["laptop"]
 
 
 def test_a_conversation_too_large_to_park_outlives_a_small_request():
