@@ -11,6 +11,7 @@ from appliance.engine.identity import cache_format, weights_fingerprint
 from appliance.engine.layout import Layout, lay_out
 from appliance.engine.loop import Loop
 from appliance.engine.messages import Embed, Failed, Generate, Load, Loaded
+from appliance.engine.native import library
 from appliance.engine.native.context import Context
 from appliance.engine.native.model import Model
 from appliance.engine.native.vision import Projector
@@ -55,6 +56,8 @@ def serve(pipe: Pipe, load: Load, protections: list[str]) -> None:
     except Problem as problem:
         pipe.send(Failed.of(problem))
         return
+    gc.collect()
+    library.give_back_memory()
     gc.freeze()  # Or a collection would walk every imported module, between two tokens.
     pipe.send(
         Loaded(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from appliance.engine.native.operands import Geometry
 
-COPIED_BYTES = 2**22
+COPIED_BYTES = 2**21
 _HEADERS_BYTES, _CELL_RECORD_BYTES = 2**12, 64  # Of a saved state, at most.
 
 

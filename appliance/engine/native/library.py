@@ -72,6 +72,12 @@ def start_gpus() -> list[str]:
     return started + log
 
 
+def give_back_memory() -> None:
+    """What loading has freed in the middle of glibc's heap would stay with the process."""
+    if has("malloc_trim"):
+        function("malloc_trim", c_int, c_size_t)(0)
+
+
 def build() -> str:
     """Tells apart the builds whose saved states may differ."""
     return f"{llama_cpp.__version__} {llama_cpp.llama_print_system_info().decode()}"
