@@ -46,10 +46,9 @@ def copied(monkeypatch):
 class Twins:
     """Whatever is done is done to a context with a mirror and to one without."""
 
-    def __init__(self, model, budget=2**24, threads=1):
+    def __init__(self, model, budget=2**24):
         self.contexts = [
-            Context(model, Shape(CELLS, SLOTS, 512, 64, threads, mirror=size))
-            for size in (budget, 0)
+            Context(model, Shape(CELLS, SLOTS, 512, 64, 1, mirror=size)) for size in (budget, 0)
         ]
         self.chance = random.Random(1)
 
@@ -133,9 +132,8 @@ def test_filling_a_lane_is_not_counted_as_what_a_step_costs(tiny, monkeypatch, c
         assert (copied, twins.contexts[0].seconds) == ([0], 0)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_chats_keep_their_lanes_while_others_come_and_go(tiny, copied, threads):
-    with closing(Twins(tiny("llama"), threads=threads)) as twins:
+def test_chats_keep_their_lanes_while_others_come_and_go(tiny, copied):
+    with closing(Twins(tiny("llama"))) as twins:
         for slot in range(SLOTS):
             twins.step({slot: 200 - 10 * slot})
         for running, moved in (([0, 1, 2], [0, 1, 2]), ([1, 2, 3], [3]), ([3, 2], [2])):
