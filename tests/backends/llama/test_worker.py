@@ -100,7 +100,8 @@ async def test_conversations_outlive_a_restart_unless_private_forgotten_or_damag
     (second,) = cache_files(tmp_path)
     assert second != first
 
-    second.write_bytes(second.read_bytes()[:-1] + b"!!")
+    sealed = second.read_bytes()
+    second.write_bytes(sealed[:-1] + bytes([sealed[-1] ^ 1]))
     async with running(model, tmp_path) as worker:
         text, usage = await answer(worker, LONG)
         assert (text, usage.cached_tokens) == (expected, 0)
