@@ -47,7 +47,9 @@ def rootless_podman():
     with subprocess.Popen([PODMAN, "save", "-q", current_image()], stdout=subprocess.PIPE) as image:
         podman("load", program=program, stdin=image.stdout)
     yield program
-    podman("system", "reset", "--force", program=program)
+    # A container's clean-up may still be writing to the folders that the reset removes.
+    reset = ("system", "reset", "--force")
+    wait_until(lambda: podman(*reset, program=program, check=False).returncode == 0, "a reset")
 
 
 def started_with_a_model(box):
