@@ -11,26 +11,13 @@ import pytest
 
 from appliance import __version__
 from tests.support import models
-from tests.support.container import current_image, podman
+from tests.support.container import current_image, in_image, podman
 from tests.support.needs import require
 from tests.support.service import ROOT
 
 pytestmark = pytest.mark.slow
 
 TOOLS = Path(sys.executable).parent
-
-
-def in_image(*command, options=()):
-    arguments = (
-        "--rm",
-        "--pull=never",
-        "--network=none",
-        *options,
-        "--entrypoint",
-        command[0],
-        current_image(),
-    )
-    return podman("run", *arguments, *command[1:])
 
 
 def test_the_containerfile_is_clean_under_hadolint():

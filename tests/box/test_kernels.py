@@ -10,7 +10,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 
-from tests.support.container import current_image, podman
+from tests.support.container import in_image
 from tests.support.needs import require
 
 pytestmark = pytest.mark.slow
@@ -24,9 +24,8 @@ def from_the_environment(_):
 
 def from_the_image(folder):
     module = "/usr/local/lib/llama/libggml-cpu-haswell.so"
-    command = ("--rm", "--network=none", "--entrypoint=base64", current_image(), module)
     library = folder / "module.so"
-    library.write_bytes(base64.b64decode(podman("run", *command).stdout))
+    library.write_bytes(base64.b64decode(in_image("base64", module).stdout))
     return library
 
 

@@ -46,6 +46,19 @@ def current_image(variant="cpu"):
     return _image(variant)
 
 
+def in_image(*command, options=()):
+    arguments = (
+        "--rm",
+        "--pull=never",
+        "--network=none",
+        *options,
+        "--entrypoint",
+        command[0],
+        current_image(),
+    )
+    return podman("run", *arguments, *command[1:])
+
+
 def _image(variant):
     return f"localhost/lmsp-appliance:{variant}"
 

@@ -108,7 +108,9 @@ class Mirror:
         for slot, start, _ in runs:
             if serials[slot, 0] != serials[deepest.slot, 0]:
                 return 0
-            columns += int(np.count_nonzero(serials[slot, :start] != serials[deepest.slot, :start]))
+            if slot != deepest.slot:
+                own = serials[slot, :start] != serials[deepest.slot, :start]
+                columns += int(np.count_nonzero(own))
         return columns
 
     def _fits(self, geometry: Geometry, size: Size) -> bool:
