@@ -5,13 +5,11 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from threading import Thread
-from typing import Generic, TypeVar
 
+from appliance.backends.llama.checks import Checks
 from appliance.backends.llama.entries import Entry, with_projectors
 from appliance.backends.llama.inspector import Case, Inspector
 from appliance.config import Settings
@@ -22,11 +20,8 @@ from appliance.models.volume import File, Found, merged, walk
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _POLL_SECONDS = 2
 _REST_FACTOR = 300  # A large or slow folder is looked at more rarely, to keep an idle box idle.
-_CHECK_SECONDS = 2
 _WAKING_SECONDS = 50  # For a network disk that sleeps when the service starts.
 
 
@@ -34,38 +29,6 @@ _WAKING_SECONDS = 50  # For a network disk that sleeps when the service starts.
 class _Sighting:
     found: Found
     case: Case
-
-
-class _Checks(Generic[T]):
-    """Looks at files that may never answer, as on a hung network mount.
-
-    Each subject holds at most one thread, and nobody waits for it past its deadline.
-    """
-
-    def __init__(self) -> None:
-        self._begun: dict[object, tuple[asyncio.Future[T], float]] = {}
-
-    async def run(self, subject: object, check: Callable[[], T]) -> asyncio.Future[T]:
-        """The check, which may be an earlier one, and is not done if it is late."""
-        if subject not in self._begun or self._begun[subject][0].done():
-            self._begun[subject] = _in_a_daemon_thread(check), time.monotonic() + _CHECK_SECONDS
-        future, deadline = self._begun[subject]
-        await asyncio.wait([future], timeout=deadline - time.monotonic())
-        return future
-
-
-def _in_a_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """A pool's threads would be used up by a hung mount, and would hold up the process's exit."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(result)
 
 
 class Library:
@@ -77,8 +40,8 @@ class Library:
         """By id. A file that has changed keeps its old entry until it has been inspected."""
         self._sightings: list[_Sighting] = []
         self._pending: list[_Sighting] = []
-        self._file_checks: _Checks[bool] = _Checks()
-        self._folder_checks: _Checks[None] = _Checks()
+        self._file_checks: Checks[bool] = Checks()
+        self._folder_checks: Checks[None] = Checks()
         self._extra: dict[Path, list[Found]] = {root: [] for root in settings.extra_model_dirs}
         """What each extra folder held when it last answered."""
         self._answered: set[Path] = set()

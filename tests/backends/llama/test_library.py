@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from appliance.backends.llama import LlamaBackend, inspector, library
+from appliance.backends.llama import LlamaBackend, checks, inspector, library
 from appliance.backends.llama.process import crashed, find_devices
 from appliance.config import Settings
 from appliance.models.volume import File
@@ -203,7 +203,7 @@ async def test_a_hung_mount_holds_one_thread_and_no_request(tmp_path, monkeypatc
         return at(path)
 
     monkeypatch.setattr(File, "at", hanging)
-    monkeypatch.setattr(library, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(checks, "_CHECK_SECONDS", 0.05)
     entries = [await models.current("far.bin") for _ in range(3)]
     mounted.set()
     assert entries == [models.entries["far.bin"]] * 3
@@ -229,7 +229,7 @@ async def test_a_hung_extra_folder_holds_up_no_other_and_no_change(tmp_path, mon
         return walk(root, read_only)
 
     monkeypatch.setattr(library, "walk", hanging)
-    monkeypatch.setattr(library, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(checks, "_CHECK_SECONDS", 0.05)
     monkeypatch.setattr(library, "_POLL_SECONDS", 3600)
     (far / "new-00001-of-00002.gguf").touch()
     for name in ("first.bin", "second.bin"):
@@ -287,7 +287,7 @@ async def test_a_folder_that_wakes_slowly_makes_no_model_count_as_missing(tmp_pa
     (far := tmp_path / "far").mkdir()
     (far / "nas-00001-of-00002.gguf").touch()
     awake, walk = threading.Event(), library.walk
-    monkeypatch.setattr(library, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(checks, "_CHECK_SECONDS", 0.05)
     monkeypatch.setattr(
         library, "walk", lambda root, *rest: (root != far or awake.wait(30)) and walk(root, *rest)
     )
