@@ -11,7 +11,7 @@ ARG VARIANT=cpu
 
 FROM ${BASE} AS python
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates libgomp1 libseccomp2 python3 \
+    && apt-get install -y --no-install-recommends ca-certificates libseccomp2 python3 \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 
 

@@ -12,6 +12,7 @@ import llama_cpp as llama
 
 from appliance.engine.hardware import default_threads
 from appliance.engine.native import library
+from appliance.engine.native.pool import Pool
 
 PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 96, 3
 
@@ -31,9 +32,8 @@ def main() -> None:
     model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
     if not model:
         sys.exit(f"llama.cpp could not load {sys.argv[1]}.")
-    settings = llama.llama_context_default_params()
-    settings.n_threads = settings.n_threads_batch = default_threads()
-    context = llama.llama_init_from_model(model, settings)
+    context = llama.llama_init_from_model(model, llama.llama_context_default_params())
+    Pool(context, default_threads())
     rounds = []
     for _ in range(ROUNDS):
         llama.llama_memory_clear(llama.llama_get_memory(context), True)

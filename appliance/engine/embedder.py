@@ -57,6 +57,7 @@ class Embedder:
         """One step for one device. Devices take turns, and so do a device's jobs."""
         owner = next((owner for owner, queue in self._queues.items() if queue), None)
         if owner is None:
+            self._context.rest()
             return None
         queue = self._queues[owner] = self._queues.pop(owner)
         members = self._fill(queue)

@@ -83,6 +83,7 @@ class Generator:
         if step is None or step.reads:
             self._flush()
         if step is None:
+            self._context.rest()
             return self._upkeep.work()
         if step.image:
             self._read_image(step)
@@ -153,11 +154,10 @@ class Generator:
 
     def _flush_if_due(self) -> None:
         interval = _SENDING_INTERVAL + _INTERVAL_AN_ANSWER * (len(self._cache.busy) - 1)
-        if (
-            self._ended
-            or time.monotonic() - self._sent_at >= min(interval, _LONGEST_INTERVAL)
-            or any(self._generations[sequence].has_first_words for sequence in self._cache.busy)
-        ):
+        if any(self._generations[sequence].has_first_words for sequence in self._cache.busy):
+            self._context.rest()  # Or the gateway would wait for a core to pass them on.
+            self._flush()
+        elif self._ended or time.monotonic() - self._sent_at >= min(interval, _LONGEST_INTERVAL):
             self._flush()
 
     def _flush(self) -> None:

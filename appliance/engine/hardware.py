@@ -13,10 +13,13 @@ from appliance.engine.native import library
 
 def default_threads(root: Path = Path("/")) -> int:
     """A thread that must share a core, or that the cgroup throttles, holds up all the others."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, *_quotas(root)]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    limits = [psutil.cpu_count(logical=False) or most_threads(), most_threads(), *_quotas(root)]
     return max(1, math.floor(min(limits)))
+
+
+def most_threads() -> int:
+    """Whatever the owner asks for: two on one processor would take seconds for every step."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _quotas(root: Path) -> Iterator[float]:

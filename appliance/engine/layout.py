@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from appliance.engine.hardware import default_threads, why_no_gpu
+from appliance.engine.hardware import default_threads, most_threads, why_no_gpu
 from appliance.engine.messages import Gpu, Load
 from appliance.engine.native import library
 from appliance.engine.native.context import Context, Shape
@@ -98,6 +98,7 @@ def _measure(load: Load, model: Model, tensors: dict[str, int], cells: int) -> L
         all_layers = sum(offload.layers.values()) > model.layers
         if not offload.layers or (all_layers and not offload.experts_from):
             break
+        shape = replace(shape, divided=True)
         if not all_layers:
             shape = replace(shape, slots=min(shape.slots, _DIVIDED_SLOTS))
         # To read a prompt, the GPU borrows the weights that stay behind, into its scratch space.
@@ -135,7 +136,7 @@ def _needs(model: Model, shape: Shape) -> tuple[int, int, int]:
 
 
 def _shape(load: Load, model: Model, cells: int, on_gpu: bool) -> Shape:
-    threads = load.threads or default_threads()
+    threads = min(load.threads or default_threads(), most_threads())
     if load.embeddings:  # Every token of a text sees every other, so a text is one step.
         return Shape(cells, 64, cells, cells, threads, embeddings=True, on_gpu=on_gpu)
     return Shape(

@@ -4,6 +4,9 @@
 # here calls. This variable hides that setting.
 set(LLAMA_BUILD_COMMON OFF)
 
+# ggml's own threads meet without a system call, and can be told to sleep between steps.
+set(GGML_OPENMP OFF)
+
 # Has GCC prefetch in the loops of one file of kernels, as far ahead as it runs in that many cycles.
 # Further arguments are options for the compiler.
 function(prefetch file cycles)

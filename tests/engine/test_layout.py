@@ -1,5 +1,6 @@
 """The way to a GPU, with llama.cpp's CPU device standing in for one."""
 
+import os
 from ctypes import c_int, c_void_p
 
 import numpy as np
@@ -48,6 +49,7 @@ def test_a_model_loads_with_its_experts_left_behind_and_computes_the_same(lay_ou
     assert (whole.device, none.device) == ("Card", "CPU")
     assert (whole.shape.mirror, bool(none.shape.mirror)) == (0, SUITS_THE_PROCESSOR)
     assert (whole.offload.experts_from, tight.offload.experts_from) == (0, 1)
+    assert (whole.shape.divided, tight.shape.divided) == (False, True)
     assert sum(tight.offload.layers.values()) == LAYERS + 1
     assert whole.gpu_memory - tight.gpu_memory == tight.memory - whole.memory > 0
     assert np.abs(first_logits(path, tight) - first_logits(path, none)).max() < 0.02
@@ -78,3 +80,10 @@ def test_the_mirror_is_for_plain_attention_and_within_the_grant(tmp_path, kind, 
     assert layout.shape.mirror == (layout.cache if mirrored else 0)
     assert layout.memory + layout.extra == load.memory
     assert layout.parking + layout.shape.mirror <= layout.extra
+
+
+def test_a_step_gets_no_more_threads_than_there_are_processors(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2}, raising=False)
+    files = [str(write_tiny_model(tmp_path / "tiny.gguf", "llama"))]
+    for asked, given in ((2, 2), (64, 3)):
+        assert lay_out(Load(files, 256, 2**30, device="cpu", threads=asked)).shape.threads == given

@@ -3,14 +3,13 @@
 import ctypes
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from appliance.engine.native import library
+from appliance.engine.native import library, padding
 from appliance.engine.native.cells import Cells, Run
 from appliance.engine.native.cores import Cores
 from appliance.engine.native.graph import Watcher
@@ -47,6 +46,8 @@ class Shape:
     """The most bytes for a `Mirror`. Only for plain attention over text, on a CPU."""
     embeddings: bool = False
     on_gpu: bool = False
+    divided: bool = False
+    """Whether the GPU leaves layers or experts to the CPU."""
 
 
 class Context:
@@ -78,8 +79,7 @@ class Context:
         self._batch = llama_cpp.llama_batch_ext_init(pointer)
         self._position = ctypes.pointer(llama_cpp.llama_pos())
         self._interruption = ctypes.create_string_buffer(2)
-        # The threads of a GPU's host sleep by design, which would look like a shortage of cores.
-        self._on_cores = nullcontext if shape.on_gpu else Cores(pointer, shape.threads).step
+        self._cores = Cores(pointer, shape.threads, shape.on_gpu, shape.divided)
         self._runs: list[Run] = []
         self._spare = shape.slots
         self._mirror: Mirror | None = None
@@ -96,6 +96,7 @@ class Context:
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)
+        self._cores.close()
         if self._mirror:
             self._watcher.close()
 
@@ -125,11 +126,13 @@ class Context:
         if self._mirror:
             self._mirror.prepare(self._runs, allowed=not interruptible and not in_turns)
         began = time.perf_counter()
-        with self._on_cores():
+        with self._cores.step():
             status: int = llama_cpp.llama_process(
                 self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch
             )
             llama_cpp.llama_synchronize(self.pointer)
+            if status not in (0, _ABORTED):
+                raise RuntimeError(f"a step failed with status {status}")
         self.seconds = time.perf_counter() - began
         llama_cpp.llama_batch_ext_clear(self._batch)
         self._runs.clear()
@@ -137,9 +140,11 @@ class Context:
             self._mirror.check()
         if interruptible:
             self._abort_when(_NEVER)
-        if status not in (0, _ABORTED):
-            raise RuntimeError(f"a step failed with status {status}")
         return status != _ABORTED
+
+    def rest(self) -> None:
+        """The threads that spin for the next step give up their cores until it comes."""
+        self._cores.rest()
 
     def interrupt(self, wanted: bool = True) -> None:
         """Holds for every interruptible step until it is called off."""
@@ -215,6 +220,8 @@ def _settings(model: Model, shape: Shape) -> llama_cpp.llama_context_params:
     settings.embeddings = shape.embeddings
     if shape.embeddings and model.described("pooling_type") in (None, "0"):
         settings.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_MEAN
+    if shape.embeddings and not shape.on_gpu:
+        settings.cb_eval = padding.on_node
     return settings
 
 

@@ -5,15 +5,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import CFUNCTYPE, c_int, c_uint, c_void_p
 
 import llama_cpp
 
-from appliance.engine.native import library
-from appliance.engine.native.library import function
+from appliance.engine.native.pool import Pool
 from appliance.engine.scheduling.threads import Threads
-
-_Task = CFUNCTYPE(None, c_void_p)
 
 
 class Cores:
@@ -23,40 +19,58 @@ class Cores:
     them, some 10 ms later. A step that leaves processors over is placed by the kernel.
     """
 
-    def __init__(self, context: llama_cpp.llama_context_p, threads: int) -> None:
+    def __init__(
+        self, context: llama_cpp.llama_context_p, threads: int, on_gpu: bool, divided: bool
+    ) -> None:
         self._context = context
         self._threads = Threads(threads)
-        self._count = threads
-        # Other builds start their threads anew for each step, or keep OpenMP out of reach.
-        can_pin = sys.platform == "linux" and library.has("GOMP_parallel")
+        self._on_gpu = on_gpu
+        self._spins = divided or not on_gpu
+        self._rested = False
+        can_pin = sys.platform == "linux" and not on_gpu
         self._processors = sorted(os.sched_getaffinity(0)) if can_pin else []
-        self._pinned = False
+        self._pools: list[Pool] = []
+        """The last is in use. llama.cpp lets go of an earlier one only in its next step."""
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        count = self._threads.count(time.monotonic())
+        pinned = 1 < count == len(self._processors)
+        if not self._pools or count != self._pools[-1].threads:
+            self._start_pool(count, pinned)
         began, used = time.monotonic(), time.process_time()
-        count = self._threads.count(began)
-        if count != self._count:
-            self._count = count
-            llama_cpp.llama_set_n_threads(self._context, count, count)
-        if self._pinned != (1 < count == len(self._processors)):
-            self._pinned = not self._pinned
-            self._place_helpers()
-        if self._pinned:
+        if pinned:
             os.sched_setaffinity(0, self._processors[:1])
-        yield
-        if self._pinned:  # The threads that this one starts would inherit its place.
-            os.sched_setaffinity(0, self._processors)
+        try:
+            yield
+        finally:
+            if pinned:  # The threads that this one starts would inherit its place.
+                os.sched_setaffinity(0, self._processors)
         ended = time.monotonic()
-        self._threads.note(ended, ended - began, time.process_time() - used)
+        # The threads of a GPU's host sleep by design, which would look like a shortage of cores.
+        if not self._on_gpu:
+            self._threads.note(ended, ended - began, time.process_time() - used, self._rested)
+        self._rested = False
+        while len(self._pools) > 1:
+            self._pools.pop(0).close()
 
-    def _place_helpers(self) -> None:
-        """The sandbox lets a thread place only itself, so OpenMP has each of its own do so."""
-        number = function("omp_get_thread_num", c_int)
+    def rest(self) -> None:
+        self._rested = True
+        for pool in self._pools:
+            pool.rest()
 
-        def place(_: int) -> None:
-            own = self._pinned and number() > 0
-            os.sched_setaffinity(0, [self._processors[number()]] if own else self._processors)
+    def close(self) -> None:
+        """After the context."""
+        while self._pools:
+            self._pools.pop().close()
 
-        run = function("GOMP_parallel", None, _Task, c_void_p, c_uint, c_uint)
-        run(_Task(place), None, len(self._processors), 0)
+    def _start_pool(self, count: int, pinned: bool) -> None:
+        """One of just this size, as a helper that sits out a step would still spin."""
+
+        def place(number: int) -> None:
+            own = pinned and number > 0
+            os.sched_setaffinity(0, [self._processors[number]] if own else self._processors)
+
+        self._pools.append(pool := Pool(self._context, count, self._spins))
+        if self._processors:  # The sandbox lets a thread place only itself.
+            pool.on_each(place)

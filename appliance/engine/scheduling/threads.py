@@ -8,6 +8,8 @@ the rest, which makes a step many times slower than it would be with a thread fe
 _TOLERATED_CORES = 0.3
 # Seconds that each thread may lose beyond that, in a burst.
 _TOLERATED_SECONDS = 0.1
+# Threads that rest sleep through the start of the next step, in which its graph is built.
+_BUILDING_SECONDS = 0.005
 # Trying all the threads again may cost this share of the time.
 _TRYING = 0.05
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 60
@@ -24,11 +26,11 @@ class Threads:
             self._count = self._most
         return self._count
 
-    def note(self, now: float, seconds: float, processor_seconds: float) -> None:
+    def note(self, now: float, seconds: float, processor_seconds: float, rested: bool) -> None:
         """A step has ended. Since its threads spin, time that they did not use was withheld."""
         if self._count == 1:
             return
-        expected = (self._count - _TOLERATED_CORES) * seconds
+        expected = (self._count - _TOLERATED_CORES) * (seconds - rested * _BUILDING_SECONDS)
         self._lost = max(0, self._lost + expected - processor_seconds)
         if self._lost > _TOLERATED_SECONDS * self._count:
             self._count = max(1, min(self._count - 1, int(processor_seconds / seconds)))
