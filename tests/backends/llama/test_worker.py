@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 from contextlib import aclosing
 
@@ -107,6 +108,17 @@ async def test_conversations_outlive_a_restart_unless_private_forgotten_or_damag
         assert (text, usage.cached_tokens) == (expected, 0)
     disk_cache(tmp_path).forget("phone")
     assert not cache_files(tmp_path)
+
+
+@pytest.mark.parametrize("change", ["nothing", "file", "kv_type"])
+async def test_a_conversation_comes_back_only_to_the_same_file_and_cache(model, tmp_path, change):
+    copy = shutil.copy(model, tmp_path / "copy.gguf")
+    async with running(copy, tmp_path) as worker:
+        await answer(worker, LONG)
+    if change == "file":
+        copy.write_bytes(model.read_bytes())
+    async with running(copy, tmp_path, kv_type="q8_0" if change == "kv_type" else "f16") as worker:
+        assert bool((await answer(worker, LONG))[1].cached_tokens) == (change == "nothing")
 
 
 async def test_the_context_shrinks_to_the_memory_granted(model, tmp_path):

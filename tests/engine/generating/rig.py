@@ -36,9 +36,17 @@ class FlatCosts(Costs):
         pass
 
 
+class SteepCosts(FlatCosts):
+    """A larger step takes so much longer that answers take turns."""
+
+    def step(self, size, depth, answers=1):
+        return size**2
+
+
 @dataclass
 class Result:
     generation: object
+    is_greedy: bool
     outputs: list = field(default_factory=list)
     failure: object = None
 
@@ -64,12 +72,12 @@ class Result:
 
 
 class Rig:
-    def __init__(self, model, cells=512, slots=4, parking=2**24, drafts=True, mirror=0):
+    def __init__(self, model, cells=512, slots=4, parking=2**24, drafts=True, mirror=0, costs=None):
         self.model = model
         self.context = Context(model, Shape(cells, slots, 128, 64, 1, mirror=mirror))
         self.plain = Context(model, Shape(cells, 1, cells, cells, 1))
         drafts = drafts and self.context.rewinds
-        planner = Planner(FlatCosts(), self.context.batch, 64, drafts, turns=True)
+        planner = Planner(costs or FlatCosts(), self.context.batch, 64, drafts, turns=True)
         self.prompter = Prompter(model.vocabulary, TEMPLATE)
         reader = Reader(model.vocabulary, TEMPLATE, native_tools=False)
         defaults = default_sampling(model.metadata)
@@ -89,7 +97,9 @@ class Rig:
         generation = self.preparer.prepare(
             messages.Generate(job, owner, request.model_dump_json().encode(), now(), resume)
         )
-        self.results[job] = Result(generation)
+        self.results[job] = Result(
+            generation, request.temperature == 0 and not (request.logit_bias or request.format)
+        )
         self.generator.add(generation)
         return self.results[job]
 
@@ -107,10 +117,21 @@ class Rig:
         return result
 
     def error(self, result):
-        """How far its log-probabilities lie from those of one plain pass over the same tokens."""
+        """How far its log-probabilities lie from those of one plain pass over the same tokens.
+
+        For a greedy answer, also how far a token lies below the best, which only a near-tie may.
+        """
+        errors = []
+        for (token, logits), said in zip(self.plain_pass(result), result.logprobs, strict=True):
+            errors.append(abs(log_probabilities(logits, 0)[0][token] - said["logprob"]))
+            if result.is_greedy:
+                errors.append((logits.max() - logits[token]) / 2)  # Each of the two is rounded.
+        return max(errors)
+
+    def plain_pass(self, result):
+        """Each token of the answer, with the logits before it."""
         sequence = result.generation.sequence
         answer = sequence.tokens[sequence.prompt_length :]
-        assert len(result.logprobs) == len(answer)
         self.plain.clear()
         done = position = 0
         for image in result.generation.images.values():
@@ -122,11 +143,7 @@ class Rig:
         last = self.plain.add(0, position, sequence.tokens[done:-1], outputs=len(answer))
         self.plain.compute()
         rows = range(last - len(answer) + 1, last + 1)
-        expected = [
-            log_probabilities(self.plain.logits(row), 0)[0][token]
-            for row, token in zip(rows, answer, strict=True)
-        ]
-        return np.abs(np.array(expected) - [each["logprob"] for each in result.logprobs]).max()
+        return zip(answer, map(self.plain.logits, rows), strict=True)
 
     def _receive(self, *received):
         for message in received:

@@ -5,7 +5,7 @@ import pytest
 from appliance.engine import generator, messages
 from appliance.engine.cache import upkeep
 from appliance.protocol.errors import Problem
-from tests.engine.generating.rig import prose
+from tests.engine.generating.rig import ROUNDING, prose
 from tests.support.tiny_models import FIRST_LETTER, VOCABULARY
 
 RECORD = {
@@ -67,6 +67,25 @@ def test_forced_tokens_take_no_step_each(rig):
     result = engine.ask(prose(1, 30), 200, format=RECORD, logprobs=None)
     assert set(json.loads(result.text)) == {"temperature_outside", "is_raining"}
     assert engine.steps < result.ending.output_tokens / 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_forced_tokens_are_those_that_would_have_been_drawn(rig, seed):
+    """Each token here is one byte, so forced text has only one spelling."""
+    forcing, drawing = rig(drafts=False), rig(drafts=False)
+    forced = forcing.ask(prose(seed, 30), 200, format=RECORD, logprobs=None)
+    drawn = drawing.ask(prose(seed, 30), 200, format=RECORD)
+    assert forced.text == drawn.text
+    assert forcing.steps < drawing.steps / 3
+    assert drawing.error(drawn) < ROUNDING
+
+
+def test_the_threads_rest_for_the_first_words_and_when_nothing_is_left(rig, monkeypatch):
+    engine, rests = rig(drafts=False), []
+    result = engine.submit(prose(1, 30), 12)
+    monkeypatch.setattr(engine.context, "rest", lambda: rests.append(len(result.recorded)))
+    engine.run()
+    assert rests == [0, 13]  # The last record also marks the end.
 
 
 def test_an_answer_is_cut_where_the_context_ends(rig):

@@ -11,7 +11,8 @@ from appliance.engine import messages
 from appliance.engine.cache import live
 from appliance.engine.cache.contents import TAIL
 from appliance.engine.prompt import ImageSpan, Prompt
-from tests.engine.generating.rig import ROUNDING, prose
+from appliance.engine.scheduling import planner
+from tests.engine.generating.rig import ROUNDING, SteepCosts, prose
 from tests.support.tiny_models import FIRST_LETTER, WIDTH
 
 KINDS = pytest.mark.parametrize("kind", ["llama", "gemma3", "mamba", "lfm2"])
@@ -117,6 +118,25 @@ def test_drafts_save_steps_and_keep_the_seeds_text(rig, kind, temperature):
     assert drafted.text == plain.text
     assert engines[1].steps < 0.9 * engines[0].steps
     assert engines[1].error(drafted) < ROUNDING
+
+
+@KINDS
+def test_answers_that_take_turns_are_those_of_a_batch(rig, kind, monkeypatch):
+    monkeypatch.setattr(planner, "_TURN_SECONDS", 0)
+    batched, in_turns = rig(kind, drafts=False), rig(kind, drafts=False, costs=SteepCosts())
+    for engine in (batched, in_turns):
+        results = [engine.submit(prose(seed, 30), 40) for seed in range(3)]
+        engine.run()
+        assert max(map(engine.error, results)) < ROUNDING
+    assert in_turns.steps > 2 * batched.steps
+
+
+def test_a_greedy_token_that_is_not_the_best_would_be_noticed(rig):
+    engine = rig()
+    sampled = engine.ask(prose(1, 30), 40, temperature=2)
+    assert engine.error(sampled) < ROUNDING
+    sampled.is_greedy = True
+    assert engine.error(sampled) > 10 * ROUNDING
 
 
 def test_an_interrupted_chunk_is_computed_again(rig):
