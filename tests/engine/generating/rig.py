@@ -126,7 +126,7 @@ class Rig:
             errors.append(abs(log_probabilities(logits, 0)[0][token] - said["logprob"]))
             if result.is_greedy:
                 errors.append((logits.max() - logits[token]) / 2)  # Each of the two is rounded.
-        return max(errors)
+        return np.max(errors)  # Unlike `max`, it passes on a NaN.
 
     def plain_pass(self, result):
         """Each token of the answer, with the logits before it."""
