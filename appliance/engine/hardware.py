@@ -13,7 +13,7 @@ from appliance.engine.native import library
 
 def default_threads(root: Path = Path("/")) -> int:
     """A thread that must share a core, or that the cgroup throttles, holds up all the others."""
-    limits = [psutil.cpu_count(logical=False) or most_threads(), most_threads(), *_quotas(root)]
+    limits = [psutil.cpu_count(logical=False) or math.inf, most_threads(), *_quotas(root)]
     return max(1, math.floor(min(limits)))
 
 

@@ -46,8 +46,8 @@ _TYPES = {"f": llama_cpp.GGML_TYPE_F32, "e": llama_cpp.GGML_TYPE_F16, "i": llama
 
 _node_count = function("ggml_graph_n_nodes", c_int, c_void_p)
 _nodes = function("ggml_graph_nodes", c_void_p, c_void_p)
-_append = function("ggml_build_forward_expand", None, c_void_p, c_void_p)
-_new = function("ggml_new_tensor_1d", c_void_p, c_void_p, c_int, c_int64)
+append_node = function("ggml_build_forward_expand", None, c_void_p, c_void_p)
+new_tensor = function("ggml_new_tensor_1d", c_void_p, c_void_p, c_int, c_int64)
 
 
 @cache
@@ -76,7 +76,7 @@ class Graph:
 
     def over(self, array: NDArray[Any], buffer: int) -> int:
         """A flat tensor in the array's memory. Any `buffer` of the CPU's marks it as the CPU's."""
-        address: int = _new(self.arena, _TYPES[array.dtype.char], array.size)
+        address: int = new_tensor(self.arena, _TYPES[array.dtype.char], array.size)
         tensor = Tensor.from_address(address)
         tensor.data, tensor.buffer = array.ctypes.data, buffer
         return address
@@ -84,7 +84,7 @@ class Graph:
     def insert(self, place: int, *tensors: int) -> None:
         """Compute these, and the new ones that they need, before the node that had this place."""
         for tensor in tensors:
-            _append(self._pointer, tensor)
+            append_node(self._pointer, tensor)
         self._places += [place] * (
             _node_count(self._pointer) - len(self._built) - len(self._places)
         )
@@ -138,4 +138,4 @@ class Watcher:
             self._on_graph(Graph(arena, pointer))
         else:  # A trial, from which llama.cpp learns how much room to leave in every graph.
             for _ in range(MOST_ADDED):
-                _new(arena, llama_cpp.GGML_TYPE_F32, 1)
+                new_tensor(arena, llama_cpp.GGML_TYPE_F32, 1)

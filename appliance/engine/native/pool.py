@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import llama_cpp
 
+from appliance.engine.native.graph import append_node, new_tensor
 from appliance.engine.native.library import function
 
 # After a graph, a helper spins 131,072 times for each of these, which bridges the gap to the next.
@@ -67,11 +68,11 @@ class Pool:
         """Have each thread call `task` with its number. The caller's is 0."""
         operation = _Operation(lambda target, source, number, threads, data: task(number))
         arena = function("ggml_init", c_void_p, _Arena)(_Arena(_ARENA_BYTES))
-        new = function("ggml_new_tensor_1d", c_void_p, c_void_p, c_int, c_int64)
+        source = new_tensor(arena, llama_cpp.GGML_TYPE_F32, 1)
         apply = function("ggml_map_custom1", c_void_p, *(c_void_p,) * 3, c_int, c_void_p)
-        node = apply(arena, new(arena, llama_cpp.GGML_TYPE_F32, 1), operation, self.threads, None)
+        node = apply(arena, source, operation, self.threads, None)
         graph = function("ggml_new_graph", c_void_p, c_void_p)(arena)
-        function("ggml_build_forward_expand", None, c_void_p, c_void_p)(graph, node)
+        append_node(graph, node)
         self._lend(self._backend, self._pointer)
         function("ggml_backend_graph_compute", c_int, c_void_p, c_void_p)(self._backend, graph)
         function("ggml_free", None, c_void_p)(arena)

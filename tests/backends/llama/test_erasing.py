@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.backends.llama.workers import cache_files
 from tests.support import lmsp
 from tests.support.service import Service
 from tests.support.tiny_models import write_tiny_model
@@ -16,7 +17,7 @@ def test_only_a_stored_conversation_that_was_not_deleted_or_revoked_outlives_a_r
         return lmsp.respond(device, LONG, model="tiny", max_output_tokens=4, **fields)
 
     def devices_on_disk():
-        return len({file.parent for file in service.state_dir.glob("cache/*/*")})
+        return len({file.parent for file in cache_files(service.state_dir)})
 
     with Service(tmp_path / "box", models=[write_tiny_model(tmp_path / "tiny.gguf")]) as service:
         keeping, deleting, revoked, private = (service.device() for _ in range(4))

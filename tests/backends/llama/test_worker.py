@@ -11,7 +11,7 @@ import pytest
 
 from appliance.backends.llama.process import find_devices
 from appliance.protocol.errors import Problem
-from tests.backends.llama.workers import answer, disk_cache, job, running, text_of
+from tests.backends.llama.workers import answer, cache_files, disk_cache, job, running, text_of
 from tests.support.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -22,10 +22,6 @@ LONG = "All work and no play. " * 60
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
-
-
-def cache_files(folder):
-    return list(folder.glob("cache/*/*"))
 
 
 async def refusal(work):

@@ -16,6 +16,10 @@ def disk_cache(folder, key=bytes(32), **engine):
     return DiskCache(Settings(state_dir=folder, engine=engine), Cipher(key))
 
 
+def cache_files(folder):
+    return list(folder.glob("cache/*/*"))
+
+
 @asynccontextmanager
 async def running(model, folder, step_seconds=300, **load):
     load = Load([str(model)], **{"context": 2048, "memory": 2**32, "threads": 1} | load)
